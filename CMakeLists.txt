@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.20)
+project(qnn_ep LANGUAGES CXX)
+
+option(QNN_EP_WERROR "Treat compiler warnings as errors" OFF)
+option(QNN_EP_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(MSVC)
+  add_compile_options(/W3 /utf-8 $<$<BOOL:${QNN_EP_WERROR}>:/WX>)
+else()
+  add_compile_options(-Wall -Wextra $<$<BOOL:${QNN_EP_WERROR}>:-Werror>)
+endif()
+if(QNN_EP_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+add_library(platform STATIC native/platform.cpp)
+target_include_directories(platform PUBLIC native)
+target_link_libraries(platform PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+add_subdirectory(native/recorder)
+
+install(DIRECTORY templates/ DESTINATION qnn_ep/templates)
+install(FILES native/abi/qnn_abi.h DESTINATION qnn_ep/templates)

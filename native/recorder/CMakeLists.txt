@@ -1,0 +1,1 @@
+# The recorder: a QNN backend library that writes each call down and forwards it.

@@ -1,0 +1,27 @@
+"""The exceptions and the warning that the package raises."""
+
+from __future__ import annotations
+
+
+class Error(Exception):
+    """The base of every error that qnn_ep raises on purpose."""
+
+
+class InputError(Error, ValueError):
+    """A file, option or value from the user cannot be used. Commands exit with status 2."""
+
+
+class OptionError(InputError):
+    """An unknown provider option, or a bad value for one."""
+
+
+class BackendError(Error, RuntimeError):
+    """A QNN library cannot be used, or one of its calls failed."""
+
+
+class Unsupported(Error):
+    """Raised while lowering a node, to leave it to the CPU provider. The message is the reason."""
+
+
+class QnnWarning(UserWarning):
+    """Something that the user should know, although the work went on."""
