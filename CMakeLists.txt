@@ -26,5 +26,18 @@ target_link_libraries(platform PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 add_subdirectory(native/recorder)
 
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "\".*\"" quoted_version "${version_line}")
+
+# One library is both the Python extension and the ONNX Runtime plugin.
+set(PYBIND11_FINDPYTHON ON)
+find_package(pybind11 CONFIG REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS
+     native/backend/*.cpp native/bindings/*.cpp native/plugin/*.cpp native/run/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${sources})
+target_compile_definitions(_native PRIVATE QNN_EP_VERSION=${quoted_version})
+target_link_libraries(_native PRIVATE platform)
+install(TARGETS _native LIBRARY DESTINATION qnn_ep)
+
 install(DIRECTORY templates/ DESTINATION qnn_ep/templates)
 install(FILES native/abi/qnn_abi.h DESTINATION qnn_ep/templates)

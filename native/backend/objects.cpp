@@ -1,0 +1,129 @@
+#include "backend/objects.h"
+
+#include <limits>
+#include <utility>
+
+namespace qnn_ep {
+
+Backend::Backend(const QnnInterface_t& provider, QnnLog_Level_t log_level)
+    : api(provider.functions), log(api.logFree), handle(api.backendFree) {
+  QNN_CALL(api, logCreate, log_callback, log_level, &log.value);
+  QNN_CALL(api, backendCreate, log.value, nullptr, &handle.value);
+}
+
+void Backend::validate(const OpConfig& op) const {
+  QNN_CALL(api, backendValidateOpConfig, handle.value, op.descriptor);
+}
+
+Device::Device(std::shared_ptr<Backend> owner, const std::vector<Config>& configs)
+    : backend(std::move(owner)), handle(backend->api.deviceFree) {
+  try {
+    QNN_CALL(backend->api, deviceCreate, backend->log.value, ConfigList(configs).get(),
+             &handle.value);
+  } catch (const CallError& error) {
+    if (error.status != QNN_COMMON_ERROR_NOT_SUPPORTED || !configs.empty()) throw;
+    handle.value = nullptr;
+  }
+}
+
+Context::Context(std::shared_ptr<Device> owner, const std::vector<Config>& configs,
+                 std::string_view binary)
+    : device(std::move(owner)), api(device->backend->api) {
+  ConfigList list(configs);
+  void* backend = device->backend->handle.value;
+  if (binary.empty()) {
+    QNN_CALL(api, contextCreate, backend, device->handle.value, list.get(), &handle);
+  } else {
+    QNN_CALL(api, contextCreateFromBinary, backend, device->handle.value, list.get(), binary.data(),
+             binary.size(), &handle, nullptr);
+  }
+}
+
+Context::~Context() { free_handle(api.contextFree, handle, nullptr); }
+
+uint64_t Context::binary_size() const {
+  uint64_t size = 0;
+  QNN_CALL(api, contextGetBinarySize, handle, &size);
+  return size;
+}
+
+uint64_t Context::write_binary(void* buffer, uint64_t size) const {
+  uint64_t written = 0;
+  QNN_CALL(api, contextGetBinary, handle, buffer, size, &written);
+  return written;
+}
+
+Graph::Graph(std::shared_ptr<Context> owner, const std::string& name,
+             const std::vector<Config>& configs, QnnProfile_Level_t profile_level, bool retrieve)
+    : context_(std::move(owner)), api_(context_->api), profile_(api_.profileFree) {
+  if (profile_level) {
+    QNN_CALL(api_, profileCreate, context_->device->backend->handle.value, profile_level,
+             &profile_.value);
+  }
+  if (retrieve) {
+    QNN_CALL(api_, graphRetrieve, context_->handle, name.c_str(), &handle_);
+  } else {
+    QNN_CALL(api_, graphCreate, context_->handle, name.c_str(), ConfigList(configs).get(),
+             &handle_);
+  }
+}
+
+void Graph::add_tensor(Tensor& tensor, std::string_view data) {
+  if (data.size() > std::numeric_limits<uint32_t>::max()) {
+    throw std::length_error("QNN cannot hold a tensor of 4 GiB or more");
+  }
+  Qnn_Tensor_t created = tensor.descriptor;
+  if (!data.empty()) {
+    created.v1.clientBuf = {const_cast<char*>(data.data()), static_cast<uint32_t>(data.size())};
+  }
+  QNN_CALL(api_, tensorCreateGraphTensor, handle_, &created);
+  tensor.descriptor.v1.id = created.v1.id;
+}
+
+void Graph::add_node(const OpConfig& op) { QNN_CALL(api_, graphAddNode, handle_, op.descriptor); }
+
+void Graph::finalize() {
+  const std::lock_guard lock(mutex_);
+  QNN_CALL(api_, graphFinalize, handle_, profile_.value, nullptr);
+  collect_events();
+}
+
+std::vector<std::string> Graph::execute(const std::vector<Qnn_Tensor_t>& inputs,
+                                        std::vector<Qnn_Tensor_t>& outputs) {
+  refuse_forked_child();
+  const std::lock_guard lock(mutex_);
+  ErrorCapture capture;
+  const Qnn_ErrorHandle_t result = api_.graphExecute(
+      handle_, inputs.data(), static_cast<uint32_t>(inputs.size()), outputs.data(),
+      static_cast<uint32_t>(outputs.size()), profile_.value, nullptr);
+  if (result) throw CallError("graphExecute", result, std::move(capture.errors));
+  collect_events();
+  return std::move(capture.errors);
+}
+
+std::vector<ProfileEvent> Graph::take_events() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(events_, {});
+}
+
+void Graph::collect_events() {
+  if (!profile_.value) return;
+  const QnnProfile_EventId_t* ids = nullptr;
+  uint32_t count = 0;
+  // A backend that only records has no events to give.
+  if (api_.profileGetEvents(profile_.value, &ids, &count) != QNN_SUCCESS) return;
+  for (uint32_t i = 0; i < count; ++i) collect_event(ids[i], 0);
+}
+
+void Graph::collect_event(QnnProfile_EventId_t id, uint32_t depth) {
+  QnnProfile_EventData_t data{};
+  if (api_.profileGetEventData(id, &data) != QNN_SUCCESS) return;
+  events_.push_back(
+      {depth, data.type, data.unit, data.value, data.identifier ? data.identifier : ""});
+  const QnnProfile_EventId_t* children = nullptr;
+  uint32_t count = 0;
+  if (api_.profileGetSubEvents(id, &children, &count) != QNN_SUCCESS) return;
+  for (uint32_t i = 0; i < count; ++i) collect_event(children[i], depth + 1);
+}
+
+}  // namespace qnn_ep

@@ -1,0 +1,97 @@
+// QNN's handles. Each object keeps alive the ones that it was made from.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/descriptors.h"
+#include "backend/library.h"
+
+namespace qnn_ep {
+
+// Frees a QNN handle with the table's own function.
+class Handle {
+ public:
+  using Free = Qnn_ErrorHandle_t (*)(void*);
+  explicit Handle(Free free) : free_(free) {}
+  ~Handle() { free_handle(free_, value); }
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+
+  void* value = nullptr;
+
+ private:
+  Free free_;
+};
+
+struct Backend {
+  Backend(const QnnInterface_t& provider, QnnLog_Level_t log_level);
+  void validate(const OpConfig& op) const;
+
+  const QnnEp_Functions_t& api;
+  Handle log, handle;
+};
+
+struct Device {
+  // The handle stays null on a backend that has no devices.
+  Device(std::shared_ptr<Backend> owner, const std::vector<Config>& configs);
+
+  const std::shared_ptr<Backend> backend;
+  Handle handle;
+};
+
+class Context {
+ public:
+  // Loads `binary`, unless it is empty.
+  Context(std::shared_ptr<Device> owner, const std::vector<Config>& configs,
+          std::string_view binary);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  uint64_t binary_size() const;
+  uint64_t write_binary(void* buffer, uint64_t size) const;
+
+  const std::shared_ptr<Device> device;
+  const QnnEp_Functions_t& api;
+  Qnn_ContextHandle_t handle = nullptr;
+};
+
+struct ProfileEvent {
+  uint32_t depth, type, unit;
+  uint64_t value;
+  std::string identifier;
+};
+
+class Graph {
+ public:
+  // Retrieves a graph of a loaded context, or else creates one. A profile level of 0 is off.
+  Graph(std::shared_ptr<Context> owner, const std::string& name, const std::vector<Config>& configs,
+        QnnProfile_Level_t profile_level, bool retrieve);
+
+  // The backend copies `data`.
+  void add_tensor(Tensor& tensor, std::string_view data);
+  void add_node(const OpConfig& op);
+  void finalize();
+  // Returns the errors that the backend logged although it reported success.
+  std::vector<std::string> execute(const std::vector<Qnn_Tensor_t>& inputs,
+                                   std::vector<Qnn_Tensor_t>& outputs);
+  // The events of every finalize and execute since the last call, parents before children.
+  std::vector<ProfileEvent> take_events();
+
+ private:
+  void collect_events();
+  void collect_event(QnnProfile_EventId_t id, uint32_t depth);
+
+  const std::shared_ptr<Context> context_;
+  const QnnEp_Functions_t& api_;
+  Qnn_GraphHandle_t handle_ = nullptr;
+  Handle profile_;
+  std::mutex mutex_;
+  std::vector<ProfileEvent> events_;
+};
+
+}  // namespace qnn_ep

@@ -1,0 +1,11 @@
+#include "bindings/bindings.h"
+#include "plugin/provider.h"
+
+PYBIND11_MODULE(_native, module) {
+  module.attr("PROVIDER_NAME") = qnn_ep::kProviderName;
+  module.attr("VERSION") = QNN_EP_VERSION;
+  module.def("release_free_memory", qnn_ep::platform::release_free_memory, qnn_ep::WithoutGil());
+  module.def("is_forked_child", qnn_ep::platform::is_forked_child);
+  qnn_ep::bind_backend(module);
+  qnn_ep::bind_run(module);
+}

@@ -1,0 +1,30 @@
+// The provider of one session. Its decisions are made by qnn_ep/provider/session.py.
+#pragma once
+
+#include "plugin/ort.h"
+#include "plugin/python.h"
+#include "run/monitor.h"
+
+namespace qnn_ep {
+
+constexpr const char* kProviderName = "PyQnnExecutionProvider";
+
+class Provider : public OrtEp {
+ public:
+  static std::unique_ptr<Provider> open(const OrtSessionOptions* options);
+  explicit Provider(const py::object& session);
+  ~Provider();
+
+ private:
+  void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
+  void compile(const OrtNode** fused, size_t count, OrtNodeComputeInfo** kernels,
+               OrtNode** context_nodes);
+  void apply_run_option(const OrtRunOptions* options, const char* key);
+  void apply_option(const char* key, const char* value);
+  void notify(const char* method);
+
+  const std::shared_ptr<Monitor> monitor_;
+  const PythonObject session_;
+};
+
+}  // namespace qnn_ep

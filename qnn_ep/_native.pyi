@@ -1,0 +1,141 @@
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+PROVIDER_NAME: str
+VERSION: str
+
+_Config: TypeAlias = tuple[int, int | bytes]
+_Params: TypeAlias = Sequence[tuple[str, tuple[int, int] | Tensor]]
+
+def release_free_memory() -> None: ...
+def is_forked_child() -> bool: ...
+def take_log() -> list[tuple[int, str]]: ...
+def describe_binary(
+    system_library: str, binary: Any, /
+) -> tuple[int, str, list[tuple[str, list[Tensor], list[Tensor]]]]: ...
+
+class Library:
+    backend_id: int
+    build_id: str
+    api_version: tuple[int, int, int]
+    backend_version: tuple[int, int, int]
+    def __init__(self, path: str, /) -> None: ...
+    @staticmethod
+    def from_provider(address: int, /) -> Library: ...
+
+class Quantization:
+    def __init__(
+        self,
+        scales: Sequence[float],
+        offsets: Sequence[int],
+        axis: int | None,
+        block_size: Sequence[int],
+        bits: int,
+        /,
+    ) -> None: ...
+
+class Tensor:
+    name: str
+    data_type: int
+    shape: list[int]
+    def __init__(
+        self,
+        name: str,
+        kind: int,
+        data_type: int,
+        shape: Sequence[int],
+        quantization: Quantization | None,
+        /,
+    ) -> None: ...
+    def hold(self, data: bytes, /) -> None: ...
+    def borrow(self, address: int, size: int, /) -> None: ...
+
+class Backend:
+    def __init__(self, library: Library, log_level: int, /) -> None: ...
+    def validate(
+        self,
+        name: str,
+        package: str,
+        op: str,
+        params: _Params,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        /,
+    ) -> None: ...
+    def set_log_level(self, level: int, /) -> None: ...
+    def register_op_package(self, path: str, symbol: str, target: str, /) -> None: ...
+
+class Device:
+    def __init__(self, backend: Backend, configs: Sequence[_Config], /) -> None: ...
+
+class PowerVote:
+    id: int
+    def __init__(self, device: Device, device_id: int, /) -> None: ...
+    def set(self, configs: Sequence[bytes], /) -> None: ...
+
+class Context:
+    def __init__(self, device: Device, configs: Sequence[_Config], binary: Any, /) -> None: ...
+    def set_config(self, configs: Sequence[_Config], /) -> None: ...
+    def binary(self) -> bytes: ...
+
+class Graph:
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        configs: Sequence[_Config],
+        profile_level: int,
+        retrieve: bool,
+        /,
+    ) -> None: ...
+    def add_tensor(self, tensor: Tensor, data: Any, /) -> None: ...
+    def add_node(
+        self,
+        name: str,
+        package: str,
+        op: str,
+        params: _Params,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        /,
+    ) -> None: ...
+    def finalize(self) -> None: ...
+    def take_events(self) -> list[tuple[int, int, int, int, str]]: ...
+
+class Port:
+    def __init__(
+        self,
+        index: int,
+        label: str,
+        shape: Sequence[int],
+        element_type: int,
+        stored_type: int,
+        tensor: Tensor | None,
+        fixed: bytes | None,
+        /,
+    ) -> None: ...
+
+class Checks:
+    def __init__(self, *, int32_range: bool, half_range: bool, quiet_log: bool) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        label: str,
+        graph: Graph | None,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        checks: Checks,
+        /,
+    ) -> None: ...
+
+class Kernel:
+    programs: list[Program]
+
+class Monitor:
+    runs: int
+    def listen(self, on: bool, /) -> None: ...
+    def learn(
+        self, key: str, value: str, vote: PowerVote | None, configs: Sequence[bytes], /
+    ) -> None: ...
+    def forget(self) -> None: ...
