@@ -1,0 +1,209 @@
+"""The provider's options: one table of their keys, parsers, defaults and help."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from qnn_ep.errors import OptionError, QnnWarning
+from qnn_ep.socs import SOC_NUMBERS
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.0) -> str:
+    from difflib import get_close_matches
+
+    by_lower = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """The values that an option takes. `parse` raises ValueError with what it expected."""
+
+    values: str
+    parse: Callable[[str], Any]
+
+
+def choice(*names: str, result: Callable[[str], Any] = str) -> Kind:
+    def parse(text: str) -> Any:
+        if text.lower() not in names:
+            raise ValueError(f"expected one of {', '.join(names)}{did_you_mean(text, names)}")
+        return result(text.lower())
+
+    return Kind(" ".join(f"`{name}`" for name in names), parse)
+
+
+def integer(unit: str, least: int = 0) -> Kind:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\+?[0-9]{1,10}", text) or not least <= int(text) < 2**31:
+            raise ValueError(f"expected {unit}, a whole number from {least}")
+        return int(text)
+
+    return Kind(unit, parse)
+
+
+def _flag(text: str) -> bool:
+    if text.lower() in ("1", "true", "on", "yes"):
+        return True
+    if text.lower() in ("0", "false", "off", "no"):
+        return False
+    raise ValueError("expected 0 or 1")
+
+
+def _path(text: str) -> Path | None:
+    return Path(text).expanduser() if text else None
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def parse_soc(text: str) -> int:
+    text = text.strip()
+    if "," in text:
+        raise ValueError("a session has one SoC; `qnn-ep compile` takes --soc several times")
+    if re.fullmatch(r"[0-9]{1,3}", text):
+        return int(text)
+    if text.upper() not in SOC_NUMBERS:
+        raise ValueError(f"expected a SoC's number or name{did_you_mean(text, SOC_NUMBERS)}")
+    return SOC_NUMBERS[text.upper()]
+
+
+def _arch(text: str) -> int:
+    return int(_ARCHITECTURES.parse(text.lower().removeprefix("v")))
+
+
+FLAG = Kind("`0` `1`", _flag)
+PATH = Kind("path", _path)
+NAMES = Kind("comma list", _names)
+_ARCHITECTURES = choice("0", "68", "69", "73", "75", "79", "81")
+CONTEXT_PRIORITIES = {
+    "low": 0, "normal_low": 50, "normal": 100, "normal_high": 150,
+    "high": 200, "high_plus": 300, "critical": 400, "critical_plus": 500,
+}  # fmt: skip
+
+
+def option(kind: Kind, default: Any, help: str, *, needs_device: bool = False) -> Any:
+    """`needs_device` marks an option whose effect cannot be seen on the emulator."""
+    return field(
+        default=default, metadata={"kind": kind, "help": help, "needs_device": needs_device}
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    backend_type: str | None = option(
+        choice("htp", "cpu", "saver"),
+        None,
+        "The backend: `htp`, unless `backend_path` is given. `saver` is Qualcomm's own Saver.",
+    )
+    backend_path: Path | None = option(
+        PATH, None, "A backend library. A bare file name is looked for in the usual places."
+    )
+    soc_model: int | None = option(
+        Kind("number or name", parse_soc),
+        None,
+        "The chip to compile for: by default the device's own, and 60 on x86-64.",
+    )
+    htp_arch: int = option(
+        Kind(_ARCHITECTURES.values, _arch), 0, "The least HTP architecture; 0 is the chip's own."
+    )
+    device_id: int = option(
+        integer("an index"),
+        0,
+        "The device that `htp_arch` and power settings apply to.",
+        needs_device=True,
+    )
+    vtcm_mb: int = option(
+        integer("megabytes"), 0, "On-chip memory for each graph; 0 is the backend's default."
+    )
+    htp_graph_finalization_optimization_mode: int = option(
+        choice("0", "1", "2", "3", result=int),
+        0,
+        "From 1 to 3, HTP's compiler works longer; 0 is its default.",
+    )
+    qnn_context_priority: str = option(
+        choice(*CONTEXT_PRIORITIES),
+        "normal",
+        "Priority among the NPU's clients.",
+        needs_device=True,
+    )
+    offload_graph_io_quantization: bool = option(
+        FLAG,
+        True,
+        "Leave the quantizing of model inputs, and the dequantizing of outputs, to the CPU "
+        "provider. Off when CPU fallback is disabled.",
+    )
+    profiling_level: str = option(
+        choice("off", "basic", "detailed", "optrace"),
+        "off",
+        "`basic` has the compiler's estimates and each run's totals; `detailed` adds each op. "
+        "`optrace` is taken as `detailed`.",
+    )
+    profiling_file_path: Path | None = option(
+        PATH, None, "A CSV file, in Qualcomm's format, that profile events are appended to."
+    )
+    qnn_saver_path: Path | None = option(
+        PATH,
+        None,
+        "Send the calls to Qualcomm's Saver at this path. The backend only validates.",
+    )
+    saver_dir: Path | None = option(PATH, None, "Record the session, live, in this folder.")
+    cpu_nodes: tuple[str, ...] = option(
+        NAMES, (), "Node names or op types to keep on the CPU. `*` matches any text."
+    )
+    rewrites: tuple[str, ...] = option(
+        NAMES, (), "Speed rewrites to force on (`name`) or off (`-name`); `-all` turns all off."
+    )
+    disable_quirks: tuple[str, ...] = option(
+        NAMES, (), "Workarounds for backend faults to switch off, in order to study the fault."
+    )  # fmt: skip
+
+
+# Options of Qualcomm's provider that are accepted, with a warning, and have no effect.
+NOT_IMPLEMENTED = (
+    "disable_file_mapped_weights", "dump_qnn_ep_input_graph", "dump_qnn_ep_input_graph_dir",
+    "dump_qnn_ir_dlc", "dump_qnn_ir_dlc_dir", "enable_block_quant_weight_optimization",
+    "enable_dx12_shared_memory_allocator", "enable_framework_op_trace",
+    "enable_htp_fp16_clamp_overflow", "enable_htp_graph_splitting", "enable_htp_matmul_lut",
+    "enable_htp_monolithic_lstm", "enable_htp_prepare_and_load", "enable_htp_prepare_only",
+    "enable_htp_shared_memory_allocator", "enable_htp_spill_fill_buffer",
+    "enable_vtcm_backup_buffer_sharing", "extended_udma", "framework_op_trace_dir",
+    "genie_log_level", "htp_bf16_enable", "htp_graph_splitting_num_prepare_threads",
+    "htp_reused_io_limit_mb", "htp_share_resource_optimization", "num_graph_prepare_threads",
+    "op_affinity", "qnn_ir_backend_path", "skip_backend_op_validation", "skip_qnn_version_check",
+)  # fmt: skip
+
+KINDS: dict[str, Kind] = {f.name: f.metadata["kind"] for f in fields(Options)}
+
+
+def parse_value(key: str, value: object, kind: Kind) -> Any:
+    try:
+        return kind.parse(str(value).strip())
+    except ValueError as error:
+        raise OptionError(f"bad value '{value}' for option '{key}': {error}") from None
+
+
+def parse_options(given: Mapping[str, object]) -> Options:
+    values, ignored = {}, []
+    for raw_key, value in given.items():
+        key = raw_key.strip().lower()
+        if key in KINDS:
+            values[key] = parse_value(key, value, KINDS[key])
+        elif key in NOT_IMPLEMENTED:
+            ignored.append(key)
+        else:
+            hint = did_you_mean(key, [*KINDS, *NOT_IMPLEMENTED])
+            raise OptionError(f"unknown option '{raw_key}'{hint}")
+    options = Options(**values)
+    if options.backend_type and options.backend_path:
+        raise OptionError("give the option 'backend_type' or 'backend_path', not both")
+    if ignored:
+        message = f"qnn_ep does not implement, and ignores, the option {', '.join(sorted(ignored))}"
+        warnings.warn(message, QnnWarning, stacklevel=2)
+    return options

@@ -1,0 +1,1 @@
+"""QNN's vocabulary as plain data: tensors, ops, graphs, targets and status codes."""

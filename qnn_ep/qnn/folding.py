@@ -1,0 +1,88 @@
+"""QNN ops in numpy, for operands that are all known when the graph is built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qnn_ep.qnn.ops import Op, OpDef
+from qnn_ep.qnn.tensor import Array
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _slice(x: Array, *, ranges: Any) -> Array:
+    return x[tuple(slice(start, None if end < 0 else end, step) for start, end, step in ranges)]
+
+
+def _pad(x: Array, *, scheme: int, pad_amount: Any, pad_constant_value: Any = 0) -> Any:
+    if scheme == 0:
+        return np.pad(x, pad_amount, constant_values=pad_constant_value)
+    mode: Any = ("symmetric", "reflect", "edge")[scheme - 1]
+    return np.pad(x, pad_amount, mode)
+
+
+def _reduce(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *, axes, keep_dims=False: function(x, axis=tuple(axes))
+
+
+def _matmul(a: Array, b: Array, bias: Any = 0, **flags: bool) -> Any:
+    a = a.swapaxes(-1, -2) if flags.get("transpose_in0") else a
+    return a @ (b.swapaxes(-1, -2) if flags.get("transpose_in1") else b) + bias
+
+
+# Each takes the op's inputs and parameters. The caller fixes the result's shape and type.
+FOLDS: dict[OpDef, Callable[..., Any]] = {
+    Op.Cast: lambda x: x,
+    Op.Concat: lambda *xs, axis: np.concatenate(xs, axis),
+    Op.ElementWiseAbs: np.abs,
+    Op.ElementWiseAdd: np.add,
+    Op.ElementWiseAnd: np.logical_and,
+    Op.ElementWiseCeil: np.ceil,
+    Op.ElementWiseCos: np.cos,
+    Op.ElementWiseDivide: _divide,
+    Op.ElementWiseEqual: np.equal,
+    Op.ElementWiseExp: np.exp,
+    Op.ElementWiseFloor: np.floor,
+    Op.ElementWiseFloorDiv: np.floor_divide,
+    Op.ElementWiseFmod: np.fmod,
+    Op.ElementWiseGreater: np.greater,
+    Op.ElementWiseGreaterEqual: np.greater_equal,
+    Op.ElementWiseLess: np.less,
+    Op.ElementWiseLessEqual: np.less_equal,
+    Op.ElementWiseLog: np.log,
+    Op.ElementWiseMaximum: np.maximum,
+    Op.ElementWiseMinimum: np.minimum,
+    Op.ElementWiseMod: np.mod,
+    Op.ElementWiseMultiply: np.multiply,
+    Op.ElementWiseNeg: np.negative,
+    Op.ElementWiseNot: np.logical_not,
+    Op.ElementWiseNotEqual: np.not_equal,
+    Op.ElementWiseOr: np.logical_or,
+    Op.ElementWisePower: lambda x, y: x**y if x.dtype.kind == "f" else np.float_power(x, y),
+    Op.ElementWiseRound: np.rint,
+    Op.ElementWiseRsqrt: lambda x: 1 / np.sqrt(x),
+    Op.ElementWiseSelect: np.where,
+    Op.ElementWiseSign: np.sign,
+    Op.ElementWiseSin: np.sin,
+    Op.ElementWiseSquareRoot: np.sqrt,
+    Op.ElementWiseSubtract: np.subtract,
+    Op.ElementWiseXor: np.logical_xor,
+    Op.Gather: lambda x, indices, *, axis: np.take(x, indices, axis),
+    Op.MatMul: _matmul,
+    Op.Pad: _pad,
+    Op.ReduceMax: _reduce(np.max),
+    Op.ReduceMean: _reduce(np.mean),
+    Op.ReduceMin: _reduce(np.min),
+    Op.ReduceProd: _reduce(np.prod),
+    Op.ReduceSum: _reduce(np.sum),
+    Op.Relu: lambda x: np.maximum(x, 0),
+    Op.ReluMinMax: lambda x, *, min_value, max_value: np.clip(x, min_value, max_value),
+    Op.StridedSlice: _slice,
+    Op.Tanh: np.tanh,
+    Op.Tile: lambda x, *, multiples: np.tile(x, multiples),
+}

@@ -1,0 +1,203 @@
+"""The table of QNN ops: their parameters, and how each treats shapes and layouts."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+import numpy as np
+
+from qnn_ep.qnn.tensor import DType
+
+U32, I32, F32, FLAG = np.dtype("u4"), np.dtype("i4"), np.dtype("f4"), np.dtype(bool)
+LIKE_INPUT = None  # The parameter has the stored type of the op's first input.
+
+
+class Layout(Enum):
+    FIXED = auto()  # Needs its operands in one order of axes.
+    ELEMENTWISE = auto()  # Broadcasts its operands, in any order of axes.
+    AXES = auto()  # Works in any order, once the parameters that name axes are rewritten.
+
+
+class OpDef:
+    """A QNN op. The keywords give each parameter's type; a sequence becomes a tensor of it."""
+
+    __slots__ = ("layout", "name", "package", "params", "predicate")
+
+    def __init__(
+        self,
+        layout: Layout = Layout.FIXED,
+        /,
+        *,
+        name: str = "",
+        package: str = "qti.aisw",
+        predicate: bool = False,
+        **params: DType | None,
+    ) -> None:
+        self.name, self.package, self.layout, self.params = name, package, layout, params
+        self.predicate = predicate  # The result is boolean.
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = self.name or name
+
+    def __repr__(self) -> str:
+        return f"Op.{self.name}"
+
+
+def _each(**params: DType) -> OpDef:
+    return OpDef(Layout.ELEMENTWISE, **params)  # type: ignore[arg-type]
+
+
+def _test(**params: DType) -> OpDef:
+    return OpDef(Layout.ELEMENTWISE, predicate=True, **params)  # type: ignore[arg-type]
+
+
+def _window(**params: DType) -> OpDef:
+    return OpDef(stride=U32, pad_amount=U32, **params)  # type: ignore[arg-type]
+
+
+def _reduce() -> OpDef:
+    return OpDef(Layout.AXES, axes=U32, keep_dims=FLAG)
+
+
+class Op:
+    # Arithmetic
+    ElementWiseAbs = _each()
+    ElementWiseAdd = _each()
+    ElementWiseAsin = _each()
+    ElementWiseAtan = _each()
+    ElementWiseCeil = _each()
+    ElementWiseCos = _each()
+    ElementWiseDivide = _each()
+    ElementWiseExp = _each()
+    ElementWiseFloor = _each()
+    ElementWiseFloorDiv = _each()
+    ElementWiseFmod = _each()
+    ElementWiseLog = _each()
+    ElementWiseMaximum = _each()
+    ElementWiseMinimum = _each()
+    ElementWiseMod = _each()
+    ElementWiseMultiply = _each()
+    ElementWiseNeg = _each()
+    ElementWisePower = _each()
+    ElementWiseRound = _each()
+    ElementWiseRsqrt = _each()
+    ElementWiseSign = _each()
+    ElementWiseSin = _each()
+    ElementWiseSquareRoot = _each()
+    ElementWiseSquaredDifference = _each()
+    ElementWiseSubtract = _each()
+    ElementWiseBinary = _each(operation=U32)
+    ElementWiseUnary = _each(operation=U32)
+
+    # Logic
+    ElementWiseAnd = _test()
+    ElementWiseEqual = _test()
+    ElementWiseGreater = _test()
+    ElementWiseGreaterEqual = _test()
+    ElementWiseLess = _test()
+    ElementWiseLessEqual = _test()
+    ElementWiseNot = _test()
+    ElementWiseNotEqual = _test()
+    ElementWiseOr = _test()
+    ElementWiseXor = _test()
+    IsInf = _test(detect_negative=FLAG, detect_positive=FLAG)
+    IsNan = _test()
+    ElementWiseSelect = _each()
+
+    # Activations
+    ElementWiseNeuron = _each(
+        operation=U32, alpha=F32, beta=F32, min_value=F32, max_value=F32, threshold=F32
+    )
+    Elu = _each(alpha=F32)
+    Gelu = _each()
+    HardSwish = _each()
+    Prelu = OpDef()
+    Relu = _each()
+    ReluMinMax = _each(min_value=F32, max_value=F32)
+    Sigmoid = _each()
+    Tanh = _each()
+    LogSoftmax = OpDef(axis=U32, beta=F32)
+    Softmax = OpDef(axis=U32, beta=F32)
+
+    # Types
+    Cast = _each()
+    Convert = _each()
+    Dequantize = _each()
+    Quantize = _each()
+
+    # Movement
+    ChannelShuffle = OpDef(num_groups=U32, axis=U32)
+    Concat = OpDef(Layout.AXES, axis=U32)
+    DepthToSpace = OpDef(block_size=U32, mode=U32)
+    Pad = OpDef(Layout.AXES, scheme=U32, pad_amount=U32, pad_constant_value=LIKE_INPUT)
+    Reshape = OpDef()
+    SpaceToDepth = OpDef(block_size=U32, mode=U32)
+    Split = OpDef(Layout.AXES, axis=U32, split_index=U32)
+    StridedSlice = OpDef(Layout.AXES, ranges=I32)
+    Tile = OpDef(Layout.AXES, multiples=U32)
+    Transpose = OpDef(perm=U32)
+
+    # Indexing
+    Gather = OpDef(axis=I32)
+    GatherElements = OpDef(axis=U32)
+    GatherNd = OpDef(batch_dims=U32)
+    NonZero = OpDef()
+    OneHot = OpDef(depth=U32, axis=U32, on_value=F32, off_value=F32)
+    ScatterElements = OpDef(axis=U32, reduction=U32)
+    ScatterNd = OpDef(reduction=U32)
+
+    # Reductions
+    Argmax = OpDef(axis=U32, keep_dims=FLAG)
+    Argmin = OpDef(axis=U32, keep_dims=FLAG)
+    CumulativeSum = OpDef(axis=U32, exclusive=FLAG, reverse=FLAG)
+    ReduceMax = _reduce()
+    ReduceMean = _reduce()
+    ReduceMin = _reduce()
+    ReduceProd = _reduce()
+    ReduceSum = _reduce()
+    ReduceSumSquare = _reduce()
+    TopK = OpDef(k=U32, largest=FLAG)
+
+    # Products
+    Conv2d = _window(group=U32, dilation=U32)
+    Conv3d = _window(group=U32, dilation=U32)
+    DepthWiseConv2d = _window(dilation=U32)
+    FullyConnected = OpDef(keep_dims=FLAG)
+    MatMul = OpDef(transpose_in0=FLAG, transpose_in1=FLAG)
+    TransposeConv2d = _window(group=U32, output_padding=U32)
+    TransposeConv3d = _window(group=U32, dilation=U32, output_padding=U32)
+
+    # Pooling and sampling
+    GridSample = OpDef(align_corners=FLAG, mode=U32, padding_mode=U32)
+    L2Pool2d = _window(filter_size=U32)
+    PoolAvg2d = _window(filter_size=U32, count_pad_for_edges=FLAG, rounding_mode=U32)
+    PoolAvg3d = _window(filter_size=U32, count_pad_for_edges=FLAG, rounding_mode=U32)
+    PoolMax2d = _window(filter_size=U32, rounding_mode=U32)
+    PoolMax3d = _window(filter_size=U32, rounding_mode=U32)
+    Resize = OpDef(
+        exclude_outside=FLAG,
+        transformation_mode=U32,
+        interpolation_mode=U32,
+        nearest_mode=U32,
+        cubic_coeff=F32,
+    )
+    ResizeBilinear = OpDef(align_corners=FLAG, half_pixel_centers=FLAG, antialias=FLAG)
+    ResizeNearestNeighbor = OpDef(align_corners=FLAG, half_pixel_centers=FLAG)
+    RoiAlign = OpDef(
+        img_size_ratio=F32,
+        num_samples_y=I32,
+        num_samples_x=I32,
+        aligned=FLAG,
+        allow_invalid_roi=FLAG,
+    )
+    RoiPooling = OpDef(img_size_ratio=F32)
+    NonMaxSuppression = OpDef(iou_threshold=F32, score_threshold=F32, max_boxes_selected=U32)
+
+    # Normalization
+    Batchnorm = OpDef()
+    GroupNorm = OpDef(epsilon=F32, group=U32)
+    InstanceNorm = OpDef(epsilon=F32, mode=U32, normalize_variance=FLAG, region=U32)
+    L2Norm = OpDef(axis=U32, axes=U32, epsilon=F32)
+    LayerNorm = OpDef(epsilon=F32, axes=U32)
+    Lrn = OpDef(alpha=F32, beta=F32, bias=F32, radius=I32, region=U32)
+    RmsNorm = OpDef(epsilon=F32, axes=U32)

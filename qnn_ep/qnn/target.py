@@ -1,0 +1,20 @@
+"""What a graph is being built for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+BACKEND_KINDS = {2: "saver", 3: "cpu", 4: "gpu", 6: "htp"}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    backend: str  # "htp", "cpu", ...
+    soc: int = 0
+    arch: int = 0
+    api_version: tuple[int, int, int] = (2, 0, 0)
+
+    @property
+    def is_htp(self) -> bool:
+        """HTP computes floats in half precision, with no NaN or infinity."""
+        return self.backend == "htp"

@@ -1,0 +1,36 @@
+"""Where the package's built files are, and what this platform calls them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from qnn_ep import _native
+
+
+def installed(name: str) -> Path:
+    """A file or folder that the build installed beside the extension module."""
+    return Path(_native.__file__).with_name(name)
+
+
+def library_name(base: str) -> str:
+    return f"{base}.dll" if sys.platform == "win32" else f"lib{base}.so"
+
+
+def is_arm64() -> bool:
+    """Whether HTP is the real NPU here. On x86-64 it is an emulator."""
+    if sys.platform == "win32":
+        machine = os.environ.get("PROCESSOR_ARCHITECTURE", "")
+    else:
+        machine = os.uname().machine
+    return machine.lower() in ("arm64", "aarch64")
+
+
+def sdk_library_folders() -> tuple[str, ...]:
+    """The folders under an SDK's lib/ that suit this machine, best first."""
+    if sys.platform == "win32":
+        return ("aarch64-windows-msvc",) if is_arm64() else ("x86_64-windows-msvc",)
+    if is_arm64():
+        return ("aarch64-oe-linux-gcc11.2", "aarch64-ubuntu-gcc9.4", "aarch64-oe-linux-gcc9.3")
+    return ("x86_64-linux-clang",)
