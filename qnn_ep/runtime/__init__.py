@@ -1,0 +1,1 @@
+"""Finds and drives QNN backends. Nothing else calls the extension's QNN side."""

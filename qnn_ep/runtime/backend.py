@@ -1,0 +1,82 @@
+"""One session's use of a backend."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from qnn_ep import _native, socs
+from qnn_ep.errors import OptionError
+from qnn_ep.options import Options
+from qnn_ep.qnn.graph import Graph
+from qnn_ep.qnn.status import CallError
+from qnn_ep.qnn.target import Target
+from qnn_ep.resources import is_arm64
+from qnn_ep.runtime import compiler, configs, profile
+from qnn_ep.runtime.compiler import Executable
+from qnn_ep.runtime.library import Library, forward_log, log_level
+from qnn_ep.runtime.validator import Validator
+
+# HTP keeps one SoC for the whole process: that of the last device created.
+_soc_lock = threading.RLock()
+
+
+def target_of(library: Library | None, options: Options) -> Target:
+    """Qualcomm's Saver, and a backend that is missing, get the graphs that HTP would."""
+    kind = library.kind if library and library.kind != "saver" else "htp"
+    version = library.native.api_version if library else (2, 0, 0)
+    if kind != "htp":
+        return Target(kind, api_version=version)
+    soc = options.soc_model
+    if soc is None:
+        soc = 0 if is_arm64() or options.htp_arch else socs.DEFAULT_ON_EMULATOR
+    return Target(kind, soc, options.htp_arch, version)
+
+
+class Backend:
+    """Validates on the library `judge`, and builds and runs on `worker`.
+
+    The two differ when a Saver stands in for the backend, or in front of it.
+    """
+
+    def __init__(self, options: Options, judge: Library | None, worker: Library) -> None:
+        self.options, self.library = options, judge or worker
+        self.target = target_of(judge, options)
+        self._judge = judge
+        self._device_configs = configs.device_configs(options, self.target)
+        self._judge_device: _native.Device | None = None
+        with self.selected():
+            self.device = self._create_device(worker)
+
+    def _create_device(self, library: Library) -> _native.Device:
+        try:
+            return _native.Device(library.backend, self._device_configs)
+        except CallError as error:
+            if not self._device_configs:
+                raise
+            chip = f"soc_model={self.target.soc} with htp_arch={self.target.arch}"
+            raise OptionError(f"the backend does not accept {chip}: {error}") from None
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Make this session's SoC the process's, for validating and compiling."""
+        with _soc_lock:
+            try:
+                if self._judge:
+                    self._judge.backend.set_log_level(log_level())
+                    self._judge_device = self._create_device(self._judge)
+                yield
+            finally:
+                forward_log()
+
+    def validator(self) -> Validator:
+        return Validator(self._judge.backend if self._judge else None)
+
+    def compile(self, graph: Graph, name: str) -> Executable:
+        """Each graph has a context of its own, so that a failed one can be thrown away."""
+        options, target = self.options, self.target
+        context = _native.Context(self.device, configs.context_configs(options, target), None)
+        level = profile.LEVELS[options.profiling_level]
+        native = _native.Graph(context, name, configs.graph_configs(options, target), level, False)
+        return compiler.finalize(graph, name, context, native)
