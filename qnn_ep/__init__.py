@@ -1,0 +1,59 @@
+"""An ONNX Runtime execution provider for Qualcomm's NPU, with record and replay.
+
+The names in `__all__` are the public ones, listed in docs/api.md. Every submodule is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING
+
+# In a checkout, the source folder hides the installed one, which has the native libraries.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+if TYPE_CHECKING:
+    from qnn_ep.api import get_ep_name, get_ep_names, get_library_path, register, session
+    from qnn_ep.errors import BackendError, Error, InputError, OptionError, QnnWarning, Unsupported
+    from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
+    from qnn_ep.lowering.registry import remove_builder
+    from qnn_ep.qnn.ops import OpDef
+
+__all__ = [
+    "BackendError",
+    "Const",
+    "Emitter",
+    "Error",
+    "InputError",
+    "Op",
+    "OpDef",
+    "OptionError",
+    "QnnWarning",
+    "Tensor",
+    "Unsupported",
+    "builder",
+    "get_ep_name",
+    "get_ep_names",
+    "get_library_path",
+    "register",
+    "remove_builder",
+    "require",
+    "session",
+]
+
+# Searched in this order, on first use of a name: pytest imports the package in every user's suite.
+_HOMES = ("errors", "api", "lowering", "lowering.registry", "qnn.ops")
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("qnn_ep._native").VERSION
+    for home in _HOMES if name in __all__ else ():
+        module = importlib.import_module(f"qnn_ep.{home}")
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'qnn_ep' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,117 @@
+"""Registering the provider and opening sessions on it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qnn_ep import _native
+from qnn_ep.errors import BackendError, InputError
+from qnn_ep.files import check_readable, impostor
+
+if TYPE_CHECKING:
+    import onnxruntime as ort
+
+    from qnn_ep.provider.session import Session
+
+# ONNX Runtime's own words, which callers look for.
+_FALLBACK_IS_DISABLED = "fallback to CPU EP has been explicitly disabled"
+_REFUSALS_SHOWN = 5
+_registration_lock = threading.Lock()
+_providers: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()
+
+
+def get_ep_name() -> str:
+    return _native.PROVIDER_NAME
+
+
+def get_ep_names() -> list[str]:
+    return [get_ep_name()]
+
+
+def get_library_path() -> str:
+    """The library to give to `onnxruntime.register_execution_provider_library`."""
+    return _native.__file__
+
+
+def _devices() -> list[Any]:
+    import onnxruntime as ort
+
+    return [device for device in ort.get_ep_devices() if device.ep_name == get_ep_name()][:1]
+
+
+def register() -> None:
+    """Make the provider known to ONNX Runtime. Safe to repeat."""
+    import onnxruntime as ort
+
+    with _registration_lock:
+        if not _devices():
+            ort.register_execution_provider_library(get_ep_name(), get_library_path())
+
+
+def session(
+    model: str | os.PathLike[str] | bytes,
+    session_options: ort.SessionOptions | None = None,
+    **options: object,
+) -> ort.InferenceSession:
+    """Open `model` on this provider, raising the errors that ONNX Runtime would only log.
+
+    The keywords are provider options. The provider is added to `session_options`.
+    """
+    import onnxruntime as ort
+
+    from qnn_ep.provider.session import watching
+
+    if not isinstance(model, bytes):
+        check_readable(Path(model).expanduser(), "model")
+    elif problem := impostor(model):
+        raise InputError(f"the model {problem}")
+    register()
+    session_options = session_options or ort.SessionOptions()
+    session_options.add_provider_for_devices(_devices(), _as_text(options))
+    source = model if isinstance(model, bytes) else os.path.expanduser(model)  # noqa: PTH111
+    with watching() as watch:
+        try:
+            opened = ort.InferenceSession(source, session_options, enable_fallback=False)
+        except Exception as error:
+            if watch.error is None:
+                raise _explained(error, model, watch.sessions) from error
+    if watch.error:
+        raise watch.error
+    if not watch.sessions:
+        raise BackendError("ONNX Runtime opened the session without the provider")
+    _providers[opened] = watch.sessions[-1]
+    return opened
+
+
+def _explained(error: Exception, model: object, sessions: list[Session]) -> Exception:
+    """ONNX Runtime's own error, with what the provider knows about it."""
+    plans = [plan for opened in sessions for plan in opened.plans]
+    if _FALLBACK_IS_DISABLED in str(error):
+        refusals = sorted(
+            {r.node.label: r for plan in plans for r in plan.refusals}.values(),
+            key=lambda refusal: refusal.cause is not None,
+        )
+        listed = "; ".join(map(str, refusals[:_REFUSALS_SHOWN]))
+        more = "; `qnn-ep explain` lists the rest" * (len(refusals) > _REFUSALS_SHOWN)
+        return BackendError(f"{_FALLBACK_IS_DISABLED}, but the NPU does not take {listed}{more}")
+    if any(plan.partitions for plan in plans):
+        return BackendError(str(error))
+    name = "the model" if isinstance(model, bytes) else f"'{model}'"
+    return InputError(f"ONNX Runtime cannot load {name}: {error}")
+
+
+def provider_of(opened: ort.InferenceSession) -> Session:
+    """The provider behind a session that `session` opened."""
+    return _providers[opened]
+
+
+def _as_text(options: Mapping[str, object]) -> dict[str, str]:
+    def text(value: object) -> str:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+    return {key: text(value) for key, value in options.items() if value is not None}

@@ -1,0 +1,1 @@
+"""The side of the package that ONNX Runtime calls."""
