@@ -1,0 +1,83 @@
+"""The `qnn-ep` command. Each subcommand is a module with `configure` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from qnn_ep import __version__
+from qnn_ep.cli.output import Output, private_stdout
+from qnn_ep.errors import Error, InputError
+from qnn_ep.text import printable
+
+COMMANDS = (
+    "demo", "backends", "run", "compile", "explain", "compare", "profile", "report",
+    "record", "replay", "render", "show", "reduce",
+)  # fmt: skip
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(BAD_INPUT, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
+
+
+def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
+    parser = _Parser(prog="qnn-ep", description="Run, inspect and record ONNX models on QNN.")
+    parser.add_argument("--version", action="version", version=f"qnn-ep {__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in names:
+        if not importlib.util.find_spec(f"{__name__}.{name}"):
+            continue
+        module = importlib.import_module(f"{__name__}.{name}")
+        text = module.__doc__ or ""
+        command = subparsers.add_parser(name, help=text.splitlines()[0], description=text)
+        command.add_argument("--json", action="store_true", help="print one JSON object instead")
+        command.set_defaults(handler=module.run)
+        module.configure(command)
+    return parser
+
+
+def _say(kind: str, message: object) -> str:
+    text = printable(" ".join(str(message).split()))
+    print(f"qnn-ep: {kind}: {text}", file=sys.stderr)
+    return text
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    _say("warning", message)
+
+
+def _is_from_onnxruntime(error: Exception) -> bool:
+    return type(error).__module__.startswith("onnxruntime")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = build_parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS).parse_args(argv)
+    try:
+        with private_stdout() as stream, warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return _run(args, Output(stream, args.json))
+    except KeyboardInterrupt:
+        _say("error", "interrupted")
+        return INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        return 0
+
+
+def _run(args: argparse.Namespace, out: Output) -> int:
+    try:
+        return int(args.handler(args, out))
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if not isinstance(error, Error | OSError) and not _is_from_onnxruntime(error):
+            raise  # A bug, which deserves its traceback.
+        out.result({"ok": False, "error": _say("error", error)})
+        return BAD_INPUT if isinstance(error, InputError | OSError) else FAILED

@@ -1,0 +1,51 @@
+"""The arguments that the commands which take a model share."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+
+def user_path(text: str) -> Path:
+    return Path(text.strip()).expanduser()
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not '{text}'")
+    return key.strip(), value.strip()
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, size = _pair(text)
+    if not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"the size in '{text}' is not a whole number")
+    return name, int(size)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds `model` and `inputs`, and `option` and `dim`, which are lists of pairs."""
+    parser.add_argument("model", type=user_path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument(
+        "--inputs",
+        type=user_path,
+        metavar="X.npz",
+        help="a .npz, a .npy or an ONNX test-data folder (default: seeded random inputs)",
+    )
+    parser.add_argument(
+        "--dim",
+        type=_dimension,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="the size of a symbolic dimension; may be repeated",
+    )
+    parser.add_argument(
+        "--option",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a provider option; may be repeated",
+    )

@@ -1,0 +1,17 @@
+"""ONNX Runtime's CPU provider, as the standard of what is right."""
+
+from __future__ import annotations
+
+import os
+
+import onnxruntime as ort
+
+
+def cpu_session(model: str | os.PathLike[str] | bytes) -> ort.InferenceSession:
+    """Without graph optimisations, which on x86-64 move quantized results by tens of steps."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4  # Failures are raised; they need not be printed as well.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    source = model if isinstance(model, bytes) else os.path.expanduser(model)  # noqa: PTH111
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from qnn_ep.runtime.install import install_cpu_backend
+
+pytest.register_assert_rewrite("support")
+
+# `QNN_EP_TEST_PROFILE=long pytest` draws many more, and new, examples.
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=25, derandomize=True, **_COMMON)
+settings.register_profile("long", max_examples=300, **_COMMON)
+settings.load_profile(os.environ.get("QNN_EP_TEST_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def cpu_backend():
+    """The QNN CPU backend's library, downloaded on first use."""
+    return install_cpu_backend()
+
+
+@pytest.fixture(params=["htp", "cpu"])
+def backend(request):
+    """A value for the `backend_type` option."""
+    if request.param == "cpu":
+        request.getfixturevalue("cpu_backend")
+    return request.param
