@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from math import prod
 
-from qnn_ep.lowering import Const, Emitter, Tensor, builder
+import numpy as np
+
+from qnn_ep.lowering import Const, Emitter, Op, Tensor, Unsupported, builder, require
 
 
 @builder("Identity")
@@ -13,11 +16,34 @@ def identity(b: Emitter, x: Tensor) -> Tensor:
     return x
 
 
+@builder("Dropout", limits="not in training mode, unless the ratio is 0")
+def dropout(
+    b: Emitter,
+    x: Tensor,
+    rate: Tensor | None = None,
+    training_mode: Const | None = None,
+    *,
+    seed: int = 0,
+    ratio: float = 0.5,
+) -> tuple[Tensor, Tensor]:
+    drops_none = rate is not None and rate.is_constant and not rate.value.any()
+    require(not training_mode or drops_none, "QNN cannot draw ONNX Runtime's random numbers")
+    require(b.opset >= 12 or not b.wants(1), "before opset 12 the mask has no defined value")
+    return x, b.full(x.shape, True, bool)
+
+
 @builder("Reshape", since=5)
 def reshape(b: Emitter, x: Tensor, shape: Const, *, allowzero: int = 0) -> Tensor:
-    return b.reshape(
-        x, (x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(shape))
-    )
+    sizes = shape.reshape(-1).tolist()
+    if not allowzero:
+        require(0 not in sizes[x.rank :], "a size of 0 copies an axis that the input lacks")
+        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
+    return b.reshape(x, sizes)
+
+
+@builder("Reshape")
+def reshape_by_attribute(b: Emitter, x: Tensor, *, shape: Sequence[int]) -> Tensor:
+    return reshape(b, x, np.array(shape))
 
 
 @builder("Flatten")
@@ -25,17 +51,32 @@ def flatten(b: Emitter, x: Tensor, *, axis: int = 1) -> Tensor:
     return b.reshape(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
 
 
+@builder("Squeeze", since=13)
+def squeeze(b: Emitter, x: Tensor, axes: Const | None = None) -> Tensor:
+    if axes is None or not axes.size:
+        return b.reshape(x, (size for size in x.shape if size != 1))
+    dropped = b.axes(x, axes)
+    require(all(x.shape[axis] == 1 for axis in dropped), "only an axis of size 1 can be squeezed")
+    return b.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+@builder("Squeeze")
+def squeeze_by_attribute(b: Emitter, x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    return squeeze(b, x, np.array(axes))
+
+
 @builder("Unsqueeze", since=13)
 def unsqueeze(b: Emitter, x: Tensor, axes: Const) -> Tensor:
-    shape = list(x.shape)
-    for axis in sorted(axes.reshape(-1) % (x.rank + axes.size)):
-        shape.insert(axis, 1)
-    return b.reshape(x, shape)
+    rank = x.rank + axes.size
+    added = {axis % rank for axis in axes.reshape(-1).tolist() if -rank <= axis < rank}
+    require(len(added) == axes.size, "an axis is repeated or out of range")
+    sizes = iter(x.shape)
+    return b.reshape(x, [1 if axis in added else next(sizes) for axis in range(rank)])
 
 
 @builder("Unsqueeze")
 def unsqueeze_by_attribute(b: Emitter, x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    return unsqueeze(b, x, b.constant(axes).value)
+    return unsqueeze(b, x, np.array(axes))
 
 
 @builder("Transpose")
@@ -46,3 +87,81 @@ def transpose(b: Emitter, x: Tensor, *, perm: Sequence[int] | None = None) -> Te
 @builder("Concat")
 def concat(b: Emitter, *parts: Tensor, axis: int = 1) -> Tensor:
     return b.concat(parts, axis)
+
+
+@builder("Slice", since=10)
+def slice_(
+    b: Emitter,
+    x: Tensor,
+    starts: Const,
+    ends: Const,
+    axes: Const | None = None,
+    steps: Const | None = None,
+) -> Tensor:
+    sliced = range(starts.size) if axes is None else [b.axis(x, axis) for axis in axes.flat]
+    strides = [1] * starts.size if steps is None else steps.reshape(-1).tolist()
+    require(starts.size == ends.size == len(sliced) == len(strides), "the bounds differ in length")
+    require(len(set(sliced)) == len(sliced) <= x.rank, "an axis is repeated")
+    require(all(strides), "a step is 0")
+    ranges = [range(size) for size in x.shape]
+    for axis, start, end, step in zip(sliced, starts.flat, ends.flat, strides, strict=True):
+        ranges[axis] = _clamped(x.shape[axis], int(start), int(end), step)
+    return b.select_ranges(x, ranges)
+
+
+def _clamped(size: int, start: int, end: int, step: int) -> range:
+    if step > 0 or not size:
+        return range(size)[start:end:step]
+    # Going backwards, ONNX Runtime takes the largest integer to mean "through the first element".
+    unbounded = end in (2**31 - 1, 2**63 - 1)
+    return range(size)[max(start, -size) : None if unbounded else end : step]
+
+
+@builder("Slice")
+def slice_by_attribute(
+    b: Emitter,
+    x: Tensor,
+    *,
+    starts: Sequence[int],
+    ends: Sequence[int],
+    axes: Sequence[int] | None = None,
+) -> Tensor:
+    return slice_(b, x, np.array(starts), np.array(ends), None if axes is None else np.array(axes))
+
+
+@builder("Split")
+def split(
+    b: Emitter,
+    x: Tensor,
+    sizes: Const | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    split: Sequence[int] = (),
+) -> list[Tensor]:
+    length, count = x.shape[b.axis(x, axis)], num_outputs or b.output_count
+    parts = list(split) if sizes is None or not sizes.size else sizes.reshape(-1).tolist()
+    if not parts:
+        require(num_outputs or length % count == 0, f"{length} does not split into {count}")
+        most = -(-length // count)
+        parts = [most] * (count - 1) + [length - most * (count - 1)]
+    require(min(parts) >= 0 and sum(parts) == length, f"the sizes do not add up to {length}")
+    return [b.slice(x, axis, *bounds) for bounds in pairwise(accumulate(parts, initial=0))]
+
+
+@builder("Expand")
+def expand(b: Emitter, x: Tensor, shape: Const) -> Tensor:
+    sizes = shape.reshape(-1).tolist()
+    try:
+        return b.broadcast_to(x, np.broadcast_shapes(x.shape, sizes))
+    except ValueError:
+        raise Unsupported(f"cannot expand {list(x.shape)} to {sizes}") from None
+
+
+@builder("Tile", since=6)
+def tile(b: Emitter, x: Tensor, repeats: Const) -> Tensor:
+    multiples = repeats.reshape(-1).tolist()
+    require(len(multiples) == x.rank and min(multiples, default=0) >= 0, "the repeats do not fit")
+    if all(count == 1 for count in multiples):
+        return x
+    return b.emit(Op.Tile, x, shape=np.multiply(x.shape, multiples), multiples=multiples)

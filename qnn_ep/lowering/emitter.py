@@ -17,7 +17,7 @@ from qnn_ep.qnn.graph import Node
 from qnn_ep.qnn.ops import Op, OpDef
 from qnn_ep.qnn.target import Target
 from qnn_ep.qnn.tensor import BOOL, INT32, Shape, Tensor
-from qnn_ep.source import SourceNode
+from qnn_ep.source import NEWEST, SourceNode
 
 
 class Emitter:
@@ -34,6 +34,11 @@ class Emitter:
     def onnx(self) -> _Operators:
         """`b.onnx.Add(x, y)` calls the newest built-in builder of an ONNX operator."""
         return _Operators(self)
+
+    @property
+    def opset(self) -> int:
+        """The version of the operator being lowered."""
+        return self.node.version if self.node else NEWEST
 
     @property
     def output_count(self) -> int:
@@ -87,6 +92,14 @@ class Emitter:
 
     def scalar(self, value: float, *, like: Tensor) -> Tensor:
         return self.constant(value, like.dtype)
+
+    def full(self, shape: Iterable[int], value: float, dtype: DTypeLike) -> Tensor:
+        """A constant with one value throughout, which takes no memory until it is used."""
+        return self.constant(np.broadcast_to(np.asarray(value, dtype), tuple(map(int, shape))))
+
+    def axes(self, x: Tensor, axes: ArrayLike) -> tuple[int, ...]:
+        """Axes of `x`, counted from the front, in order and each once."""
+        return tuple(sorted({self.axis(x, axis) for axis in np.ravel(axes)}))
 
     def axis(self, x: Tensor, axis: int) -> int:
         """An axis of `x`, counted from the front."""

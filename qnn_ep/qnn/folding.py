@@ -35,10 +35,44 @@ def _matmul(a: Array, b: Array, bias: Any = 0, **flags: bool) -> Any:
     return a @ (b.swapaxes(-1, -2) if flags.get("transpose_in1") else b) + bias
 
 
+def _cumulative_sum(x: Array, *, axis: int, exclusive: bool, reverse: bool) -> Array:
+    terms = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
+    if exclusive:
+        terms = np.concatenate([np.zeros_like(terms[:1]), terms[:-1]])
+    return np.moveaxis(terms.cumsum(0)[:: -1 if reverse else 1], 0, axis)
+
+
+def _along(indices: Array, axis: int) -> tuple[Array, ...]:
+    """The full coordinates of indices that count along one axis."""
+    grid = np.indices(indices.shape, sparse=True)
+    return (*grid[:axis], indices, *grid[axis + 1 :])
+
+
+def _gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Any:
+    batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return x[(*batch, *np.moveaxis(indices, -1, 0))]
+
+
+def _scatter(x: Array, where: tuple[Array, ...], updates: Array, reduction: int) -> Array:
+    y = x.copy()
+    if reduction:
+        (np.add, np.multiply, np.maximum)[reduction - 1].at(y, where, updates)
+    else:
+        y[where] = updates
+    return y
+
+
+def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: int = 0) -> Array:
+    return _scatter(x, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
+
+
 # Each takes the op's inputs and parameters. The caller fixes the result's shape and type.
 FOLDS: dict[OpDef, Callable[..., Any]] = {
+    Op.Argmax: lambda x, *, axis, keep_dims: x.argmax(axis),
+    Op.Argmin: lambda x, *, axis, keep_dims: x.argmin(axis),
     Op.Cast: lambda x: x,
     Op.Concat: lambda *xs, axis: np.concatenate(xs, axis),
+    Op.CumulativeSum: _cumulative_sum,
     Op.ElementWiseAbs: np.abs,
     Op.ElementWiseAdd: np.add,
     Op.ElementWiseAnd: np.logical_and,
@@ -73,6 +107,8 @@ FOLDS: dict[OpDef, Callable[..., Any]] = {
     Op.ElementWiseSubtract: np.subtract,
     Op.ElementWiseXor: np.logical_xor,
     Op.Gather: lambda x, indices, *, axis: np.take(x, indices, axis),
+    Op.GatherElements: lambda x, indices, *, axis: x[_along(indices, axis)],
+    Op.GatherNd: _gather_nd,
     Op.MatMul: _matmul,
     Op.Pad: _pad,
     Op.ReduceMax: _reduce(np.max),
@@ -82,6 +118,8 @@ FOLDS: dict[OpDef, Callable[..., Any]] = {
     Op.ReduceSum: _reduce(np.sum),
     Op.Relu: lambda x: np.maximum(x, 0),
     Op.ReluMinMax: lambda x, *, min_value, max_value: np.clip(x, min_value, max_value),
+    Op.ScatterNd: _scatter_nd,
+    Op.Sigmoid: lambda x: 1 / (1 + np.exp(-x)),
     Op.StridedSlice: _slice,
     Op.Tanh: np.tanh,
     Op.Tile: lambda x, *, multiples: np.tile(x, multiples),

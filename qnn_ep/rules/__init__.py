@@ -1,5 +1,10 @@
-"""What `passes.legalize` applies. Importing the package registers every rule, in this order."""
+"""What `passes.legalize` applies. Importing the package registers every rule.
 
-from qnn_ep.rules import limits
+Rules are tried in the order of registration: `limits` first, then the modules by name.
+"""
 
-__all__ = ["limits"]
+import importlib
+import pkgutil
+
+for _name in ["limits", *(module.name for module in pkgutil.iter_modules(__path__))]:
+    importlib.import_module(f"{__name__}.{_name}")
