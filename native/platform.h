@@ -1,6 +1,7 @@
 // All that differs between operating systems. Paths are UTF-8 everywhere.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #if defined(_WIN32)
@@ -32,5 +33,38 @@ bool is_forked_child() noexcept;
 
 // Hands memory that has been freed back to the system, where the allocator would keep it.
 void release_free_memory() noexcept;
+
+// The file name of a library: "libQnnHtp.so" or "QnnHtp.dll" for "QnnHtp".
+std::string library_name(const std::string& stem);
+
+// Keeps the library that calls this loaded, even if its client unloads it.
+void pin_own_library() noexcept;
+
+// Empty if the variable is not set.
+std::string environment(const char* name);
+
+uint64_t process_id() noexcept;
+
+// An unbuffered file, created if it is missing: what has been written survives a crash of the
+// process. Failures throw std::system_error, with the path.
+class File {
+ public:
+  explicit File(std::string path);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  // Excludes other `File`s, in any process, but no reader. False if one of them holds the lock.
+  bool try_lock() noexcept;
+  void unlock() noexcept;
+  void clear();
+  void write_at(uint64_t offset, const void* data, uint64_t size);
+
+ private:
+  [[noreturn]] void fail() const;
+
+  std::string path_;
+  intptr_t handle_;
+};
 
 }  // namespace qnn_ep::platform

@@ -1,0 +1,111 @@
+"""One folder that this process records into, shared by the sessions that go there."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from qnn_ep.errors import InputError, QnnWarning
+from qnn_ep.saver import native
+from qnn_ep.saver.trace import BACKEND_IDS
+
+# Re-entrant, because collecting garbage may close a session at any point.
+lock = threading.RLock()
+
+
+def render_dump(dump: native.Dump) -> None:
+    from qnn_ep.saver.reader import read_trace
+    from qnn_ep.saver.render import render
+
+    dump.raise_if_incomplete()
+    render(read_trace(dump.folder))
+
+
+class Destination:
+    """The dump is opened on first use. Callers hold `lock`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        computes: bool,
+        max_runs: int = 0,
+        max_bytes: int = 0,
+        keep_existing: bool = False,
+    ) -> None:
+        self.folder, self.computes = folder, computes
+        self.dump: native.Dump | None = None
+        self.finished = self.has_warned = False
+        self.thread = threading.get_ident()
+        self._process = os.getpid()
+        self._max_runs, self._max_bytes, self._keep_existing = max_runs, max_bytes, keep_existing
+        self._channels: dict[tuple[Path | None, int], int] = {}
+        self._users: Counter[int] = Counter()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this belongs to the process that ours was forked from."""
+        return os.getpid() != self._process
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._channels)
+
+    def open(self) -> native.Dump:
+        if self.dump is None:
+            self.dump = native.Dump.open(
+                self.folder,
+                max_runs=self._max_runs,
+                max_bytes=self._max_bytes,
+                keep_existing=self._keep_existing,
+            )
+            wanted, self.folder = self.folder, self.dump.folder
+            if self.folder != wanted and not self._keep_existing:
+                message = f"another recording is using {wanted}, so this one goes to {self.folder}"
+                warnings.warn(message, QnnWarning, stacklevel=2)
+        return self.dump
+
+    def join(self, library: Path | None, options: Mapping[str, str]) -> int:
+        """The address of the provider for one more session."""
+        dump = self.open()
+        kind = str(options.get("backend_type", "")).strip().lower()
+        key = library, 0 if library else BACKEND_IDS.get(kind, BACKEND_IDS["htp"])
+        if key not in self._channels:
+            self._channels[key] = dump.open_channel(library, self.computes, key[1])
+        address = self._channels[key]
+        self._users[address] += 1
+        dump.append({"session": {str(name): str(value) for name, value in options.items()}})
+        return address
+
+    def leave(self, address: int) -> None:
+        self._users[address] -= 1
+        if not self._users[address]:
+            self._channels = {key: used for key, used in self._channels.items() if used != address}
+            native.close_channel(address)
+
+    def save(self) -> None:
+        """Bring the C file up to date. More sessions may follow."""
+        if self.dump and not self.finished:
+            self.dump.seal()
+            render_dump(self.dump)
+
+    def finish(self, *, discard: bool = False) -> None:
+        """Stop recording, write the C file and give up the folder. Open sessions run on."""
+        was_finished, self.finished = self.finished, True
+        if self.dump is None or was_finished or self.is_inherited:
+            return
+        try:
+            self.dump.stop()
+            if not discard:
+                render_dump(self.dump)
+        finally:
+            self.dump.release(discard=discard)
+
+
+def warn_of(error: InputError) -> None:
+    """For a failure where none can be raised: in a session's destructor, or at exit."""
+    warnings.warn(str(error), QnnWarning, stacklevel=2)
