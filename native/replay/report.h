@@ -32,6 +32,7 @@ static void report_list(const char* event, const char* fields, const char* forma
                         va_list arguments) {
   char message[MESSAGE_SIZE], escaped[6 * MESSAGE_SIZE];
   vsnprintf(message, sizeof message, format, arguments);
+  for (size_t end = strlen(message); end && message[end - 1] == '\n';) message[--end] = 0;
   escape(message, escaped);
   FILE* out = report_file ? report_file : stdout;
   if (report_file) {

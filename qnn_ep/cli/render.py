@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
+from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dump", metavar="DIR", type=Path, help="the folder of the dump")
+    parser.add_argument("dump", metavar="DIR", type=user_path, help="the folder of the dump")
 
 
 def run(args: argparse.Namespace, out: Output) -> int:

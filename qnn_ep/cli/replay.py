@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
+from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
 
 _FINDINGS_SHOWN = 10
@@ -27,7 +27,7 @@ def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("dump", metavar="DIR", type=Path, help="the folder of the dump")
+    add("dump", metavar="DIR", type=user_path, help="the folder of the dump")
     add(
         "--c",
         action="store_true",
@@ -35,16 +35,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         " use this only on a dump that you trust",
     )
     add_comparison_arguments(parser)
-    add("--inputs", type=Path, metavar="X.npz", help="feed these arrays, by input name")
-    add("--out", type=Path, metavar="Y.npz", help="save the outputs")
-    add("--record", type=Path, metavar="NEW_DIR", help="record the replay as a new dump")
+    add("--inputs", type=user_path, metavar="X.npz", help="feed these arrays, by input name")
+    add("--out", type=user_path, metavar="Y.npz", help="save the outputs")
+    add("--record", type=user_path, metavar="NEW_DIR", help="record the replay as a new dump")
     add("--soc-model", metavar="SOC", help="the SoC for a dump by Qualcomm's Saver, which has none")
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
     from qnn_ep.arrays import load_arrays
+    from qnn_ep.options import parse_options
     from qnn_ep.saver.replay import replay
 
+    chip = {} if args.soc_model is None else {"soc_model": args.soc_model}
     if args.c:
         out.line(f"Compiling the C file in {args.dump} and running it as a program.")
     with out.progress(f"Replaying {args.dump}"):
@@ -57,7 +59,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
             inputs=args.inputs and load_arrays(args.inputs),
             out=args.out,
             record=args.record,
-            soc_model=None if args.soc_model is None else int(args.soc_model),
+            soc_model=parse_options(chip).soc_model,
             timeout=args.timeout,
         )
     for note in outcome.notes:

@@ -15,7 +15,7 @@ _LOG_LINES_KEPT = 50
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`kind` is "status", "output", "crash" or "timeout", or "failure" for one that was recorded."""
+    """`kind` is "status", "output", "crash" or "timeout", or "failure" for a recorded one."""
 
     kind: str
     call: int
@@ -28,10 +28,7 @@ class Finding:
     largest_error: float | None = None
 
     def as_dict(self) -> dict[str, Any]:
-        known = {key: value for key, value in asdict(self).items() if value is not None}
-        if known.get("largest_error") == float("inf"):  # JSON has no such number.
-            known["largest_error"] = "inf"
-        return known
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qnn_ep import resources
+from qnn_ep import resources, socs
 from qnn_ep.errors import InputError
 from qnn_ep.runtime.discovery import find_backend
 from qnn_ep.saver import native, qualcomm, values
@@ -21,9 +21,6 @@ from qnn_ep.saver.outcome import Outcome
 from qnn_ep.saver.reader import dump_folder, read_trace
 from qnn_ep.saver.render import render
 from qnn_ep.saver.trace import BACKEND_KINDS, C_FILE, Trace
-
-# As the provider's own default: with no SoC, the emulator lacks most float operators.
-EMULATED_SOC = 60
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -133,7 +130,7 @@ def replay(
         if compiled and qualcomm.is_qualcomm_dump(folder):
             trace = qualcomm.import_dump(folder, scratch, timeout)
             if soc_model is None and not resources.is_arm64():
-                soc_model = EMULATED_SOC
+                soc_model = socs.DEFAULT_ON_EMULATOR
             if soc_model:
                 trace = qualcomm.with_soc(trace, soc_model)
                 notes.append(f"Qualcomm's Saver records no SoC; HTP is given SoC {soc_model}")
