@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
     from qnn_ep.lowering.registry import remove_builder
     from qnn_ep.qnn.ops import OpDef
+    from qnn_ep.saver.recording import get_recorder_path, record
 
 __all__ = [
     "BackendError",
@@ -35,6 +36,8 @@ __all__ = [
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
+    "get_recorder_path",
+    "record",
     "register",
     "remove_builder",
     "require",
@@ -42,7 +45,7 @@ __all__ = [
 ]
 
 # Searched in this order, on first use of a name: pytest imports the package in every user's suite.
-_HOMES = ("errors", "api", "lowering", "lowering.registry", "qnn.ops")
+_HOMES = ("errors", "api", "lowering", "lowering.registry", "qnn.ops", "saver.recording")
 
 
 def __getattr__(name: str) -> object:

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import qnn_ep
 from qnn_ep.runtime.install import install_cpu_backend
 
 pytest.register_assert_rewrite("support")
@@ -26,3 +27,20 @@ def backend(request):
     if request.param == "cpu":
         request.getfixturevalue("cpu_backend")
     return request.param
+
+
+@pytest.fixture
+def user_builder():
+    """`qnn_ep.builder`, for the length of one test."""
+    functions = []
+
+    def builder(op, **keywords):
+        def register(function):
+            functions.append(function)
+            return qnn_ep.builder(op, **keywords)(function)
+
+        return register
+
+    yield builder
+    for function in functions:
+        qnn_ep.remove_builder(function)

@@ -2,18 +2,79 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 
+from qnn_ep import _native
+from qnn_ep.errors import Error, QnnWarning
 from qnn_ep.options import Options
 from qnn_ep.runtime.backend import Backend
 from qnn_ep.runtime.discovery import find_backend
-from qnn_ep.runtime.library import load_library
+from qnn_ep.runtime.library import Library, load_library
+from qnn_ep.saver import recording
 
 
 class Connection:
     def __init__(self, options: Options, given: Mapping[str, str]) -> None:
-        library = load_library(find_backend(options.backend_path or options.backend_type or "htp"))
-        self.backend = Backend(options, library, library)
+        self._options, self._given = options, given
+        self._judge, self._worker = _choose_libraries(options)
+        path = self._worker.path if self._worker else None
+        self._recording = recording.recorded_provider(
+            path, saver_dir=options.saver_dir, options=given
+        )
+        self._late_recording: recording.Recording | None = None
+        # Where runs go while `qnn_ep.record` is recording a session that was already open.
+        self.late_backend: Backend | None = None
+        try:
+            self.backend = self._open(self._recording)
+        except BaseException:
+            if self._recording:
+                self._recording.close()
+            raise
+
+    @property
+    def computes(self) -> bool:
+        """False behind a Saver that only records."""
+        if self._recording and not self._recording.computes:
+            return False
+        return self._worker is not None and self._worker.kind != "saver"
+
+    def _open(self, recorder: recording.Recording | None) -> Backend:
+        worker = self._worker
+        if recorder:
+            path = worker.path if worker else recording.get_recorder_path()
+            worker = Library(Path(path), _native.Library.from_provider(recorder.address))
+        assert worker
+        return Backend(self._options, self._judge, worker)
 
     def close(self) -> None:
+        """The session must have dropped its graphs."""
         del self.backend
+        if self._recording:
+            self._recording.close()
+
+
+def _choose_libraries(options: Options) -> tuple[Library | None, Library | None]:
+    """The library that validates, and the one that builds and runs."""
+    wanted = options.backend_path or options.backend_type or "htp"
+    if options.qnn_saver_path:
+        judge, worker = _optional(wanted), load_library(find_backend(options.qnn_saver_path))
+    elif recording.computes():
+        judge = worker = load_library(find_backend(wanted))
+    else:
+        judge = _optional(wanted)
+        return judge, judge
+    if worker.kind == "saver":
+        message = "Qualcomm's Saver records the calls and computes nothing: outputs are not results"
+        warnings.warn(message, QnnWarning, stacklevel=2)
+    # Qualcomm's Saver accepts every op, and its dump should be one that HTP can replay.
+    return _optional("htp") if judge and judge.kind == "saver" else judge, worker
+
+
+def _optional(wanted: str | Path) -> Library | None:
+    try:
+        return load_library(find_backend(wanted))
+    except Error as error:
+        warnings.warn(f"recording without validation: {error}", QnnWarning, stacklevel=2)
+        return None

@@ -13,7 +13,7 @@ from qnn_ep import _native
 from qnn_ep.errors import QnnWarning
 from qnn_ep.options import parse_options
 from qnn_ep.passes.legalize import check_quirk_names
-from qnn_ep.planner.plan import Plan
+from qnn_ep.planner.plan import Plan, Refusal
 from qnn_ep.planner.planner import Planner
 from qnn_ep.provider.connection import Connection
 from qnn_ep.provider.fused_node import FusedNode
@@ -112,6 +112,12 @@ class Session:
         self.nodes += nodes
         self._write_profile()
         return [(node, {}) for node in nodes]
+
+    def refusals(self) -> list[Refusal]:
+        """The nodes left to the CPU provider, in the main graph and its subgraphs."""
+        # A graph is planned again once ONNX Runtime has expanded function ops; the last plan holds.
+        last = {(plan.graph.name, plan.graph.outputs): plan for plan in self.plans}
+        return [refusal for plan in last.values() for refusal in plan.refusals]
 
     def take_events(self) -> list[profile.Event]:
         """The profile events since the last call, unless a file has taken them."""

@@ -2,14 +2,17 @@
 
 from support.checks import check, check_declined, open_session, plan_of, qnn_ops, reference
 from support.model import Model, normal, single
+from support.process import command, python
 
 __all__ = [
     "Model",
     "check",
     "check_declined",
+    "command",
     "normal",
     "open_session",
     "plan_of",
+    "python",
     "qnn_ops",
     "reference",
     "single",

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import onnxruntime as ort
+from qnn_ep.saver import recording
 
 import qnn_ep
 from qnn_ep.api import provider_of
@@ -52,7 +53,9 @@ def assert_outputs(session, feed, expected, rtol=None, atol=None):
                 2e-3 * float(np.abs(want[np.isfinite(want)]).max(initial=0.05)),
             )
         relative, absolute = relative if rtol is None else rtol, absolute if atol is None else atol
-        if relative or absolute:
+        if not recording.computes():  # The outputs are zeros, so the replay gives the verdict.
+            recording.store_expected(info.name, want, rtol=relative, atol=absolute)
+        elif relative or absolute:
             np.testing.assert_allclose(
                 got.astype("f8"), want, relative, absolute, err_msg=info.name
             )

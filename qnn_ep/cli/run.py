@@ -1,0 +1,129 @@
+"""Run a model, and print its placement, time and error against the CPU provider."""
+
+from __future__ import annotations
+
+import argparse
+import time
+import zipfile
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+import qnn_ep
+from qnn_ep import arrays, trial
+from qnn_ep.api import provider_of
+from qnn_ep.cli.arguments import add_model_arguments, user_path
+from qnn_ep.cli.output import Output
+from qnn_ep.files import atomic_write
+from qnn_ep.qnn.tensor import Array
+from qnn_ep.reference import cpu_session
+from qnn_ep.resources import is_arm64
+from qnn_ep.text import count
+
+_REFUSALS_SHOWN = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--out", type=user_path, metavar="Y.npz", help="save the outputs")
+    parser.add_argument("--record", type=user_path, metavar="DIR", help="record the QNN calls")
+    parser.add_argument(
+        "--min-sqnr",
+        type=float,
+        default=0.0,
+        metavar="DB",
+        help="exit 1 if an output's signal-to-error ratio is lower (default: 0, error as large "
+        "as the signal)",
+    )
+
+
+def run(args: argparse.Namespace, out: Output) -> int:
+    given = arrays.load_arrays(args.inputs) if args.inputs else None
+    with qnn_ep.record(args.record) if args.record else nullcontext():
+        with out.progress(f"Compiling {args.model.name}"):
+            start = time.perf_counter()
+            session = qnn_ep.session(args.model, None, **dict(args.option))
+            open_seconds = time.perf_counter() - start
+        specs = arrays.input_specs(session)
+        if given is None:
+            feed = arrays.draw_inputs(specs, dict(args.dim))
+        else:
+            feed = arrays.fit_inputs(specs, given)
+        with out.progress("Running"):
+            outputs, run_seconds = trial.timed_run(session, feed)
+        placement = trial.placement_of(session)
+        obstacle = _why_no_comparison(session)
+        del session  # A dump ends with the calls that free the session.
+    if args.out:
+        _save(args.out, outputs)
+    errors = []
+    if not obstacle:
+        with out.progress("Running on the CPU provider"):
+            errors = trial.deviations(trial.timed_run(cpu_session(args.model), feed)[0], outputs)
+    failed = [error.name for error in errors if error.sqnr_db < args.min_sqnr]
+
+    print_placement(placement, out)
+    emulated = placement.backend == "htp" and not is_arm64()
+    note = " (on the emulator, which says nothing of a device)" * emulated
+    out.line(f"Time: {open_seconds:.2f} s to open, {run_seconds * 1e3:.1f} ms to run{note}")
+    if obstacle:
+        out.line(f"Not compared with the CPU provider: {obstacle}")
+    else:
+        rows = [(e.name, f"{e.max_abs_error:.3g}", f"{e.sqnr_db:.1f}") for e in errors]
+        out.table(("Output", "Max error", "SQNR dB"), rows)
+    if failed:
+        out.line(f"FAILED: below {args.min_sqnr:g} dB: {', '.join(failed)}")
+    out.result(
+        {
+            "ok": not failed,
+            **describe_placement(placement),
+            "emulated": emulated,
+            "open_seconds": open_seconds,
+            "run_seconds": run_seconds,
+            "outputs": [asdict(error) for error in errors],
+        }
+    )
+    return int(bool(failed))
+
+
+def _why_no_comparison(session: object) -> str:
+    provider = provider_of(session)
+    if not provider.connection.computes:
+        return "the Saver computes nothing"
+    if any(n.op == "EPContext" for fused in provider.nodes for n in fused.partition.nodes):
+        return "it cannot run a compiled model"
+    return ""
+
+
+def print_placement(placement: trial.Placement, out: Output) -> None:
+    out.line(
+        f"Placement: {count(placement.backend_nodes, 'node')} on {placement.backend.upper()} in "
+        f"{count(placement.partitions, 'partition')}, {len(placement.refusals)} on the CPU provider"
+    )
+    causes = [refusal for refusal in placement.refusals if refusal.cause is None]
+    for refusal in causes[:_REFUSALS_SHOWN]:
+        out.line(f"  {refusal}")
+    if len(causes) > _REFUSALS_SHOWN:
+        out.line("  `qnn-ep explain` has the rest")
+
+
+def describe_placement(placement: trial.Placement) -> dict[str, object]:
+    return {
+        "backend": placement.backend,
+        "partitions": placement.partitions,
+        "backend_nodes": placement.backend_nodes,
+        "cpu_nodes": [
+            {"name": r.node.label, "op": r.node.op, "reason": r.reason} for r in placement.refusals
+        ],
+    }
+
+
+def _save(path: Path, outputs: Mapping[str, Array]) -> None:
+    # Not `np.savez`, whose own keywords an output's name could be.
+    with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array)
