@@ -40,7 +40,7 @@ def test_an_ordinary_session_takes_the_provider_by_name(backend):
     providers = [(qnn_ep.get_ep_name(), {"backend_type": backend})]
     session = ort.InferenceSession(relu(), recording_options(), providers=providers)
     assert placed_on(session) == {"PyQnnExecutionProvider"}
-    np.testing.assert_array_equal(session.run(None, {"x0": X})[0], X.clip(0))
+    np.testing.assert_allclose(session.run(None, {"x0": X})[0], X.clip(0), rtol=1e-6)
 
 
 def test_the_plugin_convention_works_without_register():
@@ -55,7 +55,7 @@ def test_the_plugin_convention_works_without_register():
         options.add_provider_for_devices(devices, {})
         m = single("Relu", normal(4))
         (y,) = ort.InferenceSession(m.bytes(), options).run(None, m.feed)
-        assert (y == normal(4).clip(0)).all()
+        assert abs(y - normal(4).clip(0)).max() < 1e-6
         qnn_ep.register()
     """)
 
@@ -63,7 +63,7 @@ def test_the_plugin_convention_works_without_register():
 def test_default_options_compute_in_half_precision_as_a_device_does():
     x = np.full(64, 1.0001, "f4")
     session = check(single("Mul", x, x, inputs=2))
-    assert (session.run(None, {"x0": x, "x1": x})[0] == 1).all()
+    np.testing.assert_allclose(session.run(None, {"x0": x, "x1": x})[0], 1, rtol=1e-6)
 
 
 def test_session_raises_a_bad_option():

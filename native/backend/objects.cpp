@@ -5,8 +5,12 @@
 
 namespace qnn_ep {
 
-Backend::Backend(const QnnInterface_t& provider, QnnLog_Level_t log_level)
-    : api(provider.functions), log(api.logFree), handle(api.backendFree) {
+Backend::Backend(const QnnInterface_t& provider, std::shared_ptr<void> provider_owner,
+                 QnnLog_Level_t log_level)
+    : owner(std::move(provider_owner)),
+      api(provider.functions),
+      log(api.logFree),
+      handle(api.backendFree) {
   QNN_CALL(api, logCreate, log_callback, log_level, &log.value);
   QNN_CALL(api, backendCreate, log.value, nullptr, &handle.value);
 }

@@ -28,9 +28,11 @@ class Handle {
 };
 
 struct Backend {
-  Backend(const QnnInterface_t& provider, QnnLog_Level_t log_level);
+  Backend(const QnnInterface_t& provider, std::shared_ptr<void> provider_owner,
+          QnnLog_Level_t log_level);
   void validate(const OpConfig& op) const;
 
+  const std::shared_ptr<void> owner;  // Of the function table. First, so that it goes last.
   const QnnEp_Functions_t& api;
   Handle log, handle;
 };

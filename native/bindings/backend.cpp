@@ -11,6 +11,7 @@ using Shared = py::class_<T, std::shared_ptr<T>>;
 
 struct Library {
   const QnnInterface_t* provider;
+  std::shared_ptr<PythonObject> owner;
 };
 
 // The bytes of a contiguous Python buffer, which stay put while this lives.
@@ -48,10 +49,11 @@ void raise_call_error(std::exception_ptr thrown) {
 
 void bind_library(py::module_& module) {
   py::class_<Library>(module, "Library")
-      .def(py::init([](const std::string& path) { return Library{&load_provider(path)}; }))
+      .def(py::init([](const std::string& path) { return Library{&load_provider(path), nullptr}; }))
       .def_static("from_provider",
-                  [](uintptr_t address) {
-                    return Library{reinterpret_cast<const QnnInterface_t*>(address)};
+                  [](uintptr_t address, const py::object& owner) {
+                    return Library{reinterpret_cast<const QnnInterface_t*>(address),
+                                   std::make_shared<PythonObject>(owner)};
                   })
       .def_property_readonly("backend_id", [](const Library& l) { return l.provider->backendId; })
       .def_property_readonly("build_id",
@@ -96,7 +98,7 @@ void bind_descriptors(py::module_& module) {
 void bind_backend_and_device(py::module_& module) {
   Shared<Backend>(module, "Backend", FreedWithoutGil())
       .def(py::init([](const Library& library, uint32_t log_level) {
-        return std::make_shared<Backend>(*library.provider, log_level);
+        return std::make_shared<Backend>(*library.provider, library.owner, log_level);
       }))
       .def("validate",
            [](const Backend& backend, const std::string& name, const std::string& package,

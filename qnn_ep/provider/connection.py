@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,23 +16,25 @@ from qnn_ep.runtime.library import Library, load_library
 from qnn_ep.saver import recording
 
 
+class _Lease:
+    """Ends a recording when the last QNN object that was made through it has been freed."""
+
+    def __init__(self, recorder: recording.Recording) -> None:
+        weakref.finalize(self, recorder.close).atexit = False  # The Saver has its own exit hook.
+
+
 class Connection:
     def __init__(self, options: Options, given: Mapping[str, str]) -> None:
         self._options, self._given = options, given
         self._judge, self._worker = _choose_libraries(options)
-        path = self._worker.path if self._worker else None
+        self._path = self._worker.path if self._worker else None
         self._recording = recording.recorded_provider(
-            path, saver_dir=options.saver_dir, options=given
+            self._path, saver_dir=options.saver_dir, options=given
         )
+        self.backend = self._open(self._recording)
         self._late_recording: recording.Recording | None = None
         # Where runs go while `qnn_ep.record` is recording a session that was already open.
         self.late_backend: Backend | None = None
-        try:
-            self.backend = self._open(self._recording)
-        except BaseException:
-            if self._recording:
-                self._recording.close()
-            raise
 
     @property
     def computes(self) -> bool:
@@ -40,19 +43,29 @@ class Connection:
             return False
         return self._worker is not None and self._worker.kind != "saver"
 
+    def follow_recording(self) -> bool:
+        """Bring `late_backend` up to date, and say whether it changed."""
+        late = self._late_recording
+        if not self.computes:
+            return False
+        new = recording.late_provider(
+            self._path, options=self._given, own=self._recording, late=late
+        )
+        if new is not late:
+            self._late_recording, self.late_backend = new, self._open(new) if new else None
+        return new is not late
+
     def _open(self, recorder: recording.Recording | None) -> Backend:
         worker = self._worker
         if recorder:
-            path = worker.path if worker else recording.get_recorder_path()
-            worker = Library(Path(path), _native.Library.from_provider(recorder.address))
+            native = _native.Library.from_provider(recorder.address, _Lease(recorder))
+            worker = Library(self._path or Path(), native)
         assert worker
         return Backend(self._options, self._judge, worker)
 
     def close(self) -> None:
-        """The session must have dropped its graphs."""
+        self.late_backend = None
         del self.backend
-        if self._recording:
-            self._recording.close()
 
 
 def _choose_libraries(options: Options) -> tuple[Library | None, Library | None]:

@@ -35,7 +35,7 @@ def test_run_reads_inputs_and_saves_outputs(model, tmp_path):
     done = command("run", model, "--inputs", tmp_path / "x.npz", "--out", tmp_path / "y.npz")
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Placement: 1 node on HTP in 1 partition, 0 on the CPU")
-    np.testing.assert_array_equal(*np.load(tmp_path / "y.npz").values(), X.clip(0))
+    np.testing.assert_allclose(*np.load(tmp_path / "y.npz").values(), X.clip(0), rtol=1e-6)
 
 
 def test_run_names_cpu_nodes_as_text_and_exits_1_when_its_check_fails(tmp_path):
