@@ -13,7 +13,7 @@ typedef struct {
 
 static char call_title[MESSAGE_SIZE / 2];
 static struct {
-  unsigned calls, runs, compared, exact, differences;
+  unsigned calls, runs, compared, exact, differences, failures;
 } tally;
 
 static Feed* feed_for(const Buffer* input) {

@@ -26,6 +26,7 @@ static Target* choose_targets(void) {
   Target* targets = NEW(lasting_memory, Target, program->libraries.count);
   for (int given = options.library_count; given--;) {
     const QnnInterface_t* backend = open_backend(options.libraries[given]);
+    if (report_file) report("backend", "", "%u", backend->backendId);
     for (size_t i = 0; i < program->libraries.count; ++i) {
       const Library* recorded = &program->libraries.items[i];
       const Target target = {&backend->functions, backend->backendId == recorded->backend_id,
@@ -69,6 +70,7 @@ static int check_status(const Call* call, const Target* target, int status) {
   if (status == call->status) {
     /* A client asks the validator in order to be refused. */
     if (status && !is_call_to(call, "backendValidateOpConfig")) {
+      ++tally.failures;
       report("failure", fields, "%s failed with status %d, as it did when recorded", call_title,
              status);
     }
@@ -133,6 +135,7 @@ static int conclude(void) {
            tally.calls, tally.runs, tally.compared, tally.exact);
   const char* verdict = tally.differences       ? "the replay differs"
                         : program->write_failed ? "the dump is incomplete"
+                        : tally.failures        ? "the recorded failure happens again"
                         : !tally.compared ? "the statuses agree, and there is no output to compare"
                         : tally.exact == tally.compared ? "the outputs agree bit for bit"
                                                         : "the outputs agree within tolerance";

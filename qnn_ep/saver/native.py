@@ -132,3 +132,10 @@ class Dump:
         handle, self._handle = self._live(), None
         if error := _recorder().qnn_ep_dump_release(handle, discard):
             raise InputError(f"cannot remove the dump in {self.folder}: {os.fsdecode(error)}")
+
+
+def clear_folder(folder: Path) -> Path:
+    """Remove the dump in `folder`, and return it; or if that one is in use, a free subfolder."""
+    dump = Dump.open(folder)
+    dump.release(discard=True)
+    return dump.folder

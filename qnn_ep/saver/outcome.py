@@ -41,6 +41,7 @@ class Outcome:
     runs: int = 0
     compared: int = 0
     bit_for_bit: bool = False
+    backend_id: int = 0  # Of the first library that was given.
 
     @property
     def differences(self) -> list[Finding]:
@@ -103,6 +104,8 @@ def read_outcome(report: bytes, exit_status: int | None, printed: str) -> Outcom
                 raise InputError(
                     event["message"] + (f" ({printed})" if "recorder:" in printed else "")
                 )
+            case "backend":
+                outcome.backend_id = int(event["message"])
             case "enter":
                 entered, log = event, []
                 outcome.calls += 1

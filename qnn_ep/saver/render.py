@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import jinja2
 
 from qnn_ep import resources
-from qnn_ep.errors import InputError
+from qnn_ep.files import atomic_write
 from qnn_ep.saver.program import make_program
 from qnn_ep.saver.trace import C_FILE, Trace
 
@@ -91,20 +90,6 @@ def header_text(name: str = f"replay/{HEADER_FILE}") -> str:
     return expand(name)
 
 
-def _write(path: Path, text: str) -> None:
-    """All or nothing, so that a full disk leaves no file that looks finished."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        try:
-            with partial.open("x", encoding="utf-8", newline="\n") as file:
-                file.write(text)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
 def render(trace: Trace, folder: Path | None = None) -> list[Path]:
     """Write the files into `folder`, by default the dump's own, and return them."""
     folder = folder or trace.folder
@@ -122,5 +107,6 @@ def render(trace: Trace, folder: Path | None = None) -> list[Path]:
         ),
     }
     for path, text in files.items():
-        _write(path, text)
+        with atomic_write(path) as partial:
+            partial.write_text(text, encoding="utf-8", newline="\n")
     return list(files)

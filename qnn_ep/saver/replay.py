@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from qnn_ep import resources, socs
 from qnn_ep.errors import InputError
+from qnn_ep.files import atomic_write
 from qnn_ep.runtime.discovery import find_backend
 from qnn_ep.saver import native, qualcomm, values
 from qnn_ep.saver.engine import compile_program, run_engine
@@ -49,11 +50,14 @@ def without_op_packages(trace: Trace) -> Trace:
 
 def _feed_arguments(trace: Trace, inputs: Mapping[str, NDArray[Any]], scratch: Path) -> list[str]:
     tensors = dict.fromkeys(buffer.tensor for run in trace.runs for buffer in run.inputs)
+    in_order = list(dict.fromkeys(tensor.name for tensor in tensors))
+    by_position = {f"arr_{index}": name for index, name in enumerate(in_order)}
     arguments = []
-    for index, (name, array) in enumerate(inputs.items()):
+    for index, (key, array) in enumerate(inputs.items()):
+        name = key if key in in_order else by_position.get(key, key)
         named = [tensor for tensor in tensors if tensor.name == name]
         if not named:
-            names = ", ".join(dict.fromkeys(f"'{tensor.name}'" for tensor in tensors))
+            names = ", ".join(f"'{known}'" for known in in_order)
             raise InputError(f"the dump has no input '{name}'; it has {names or 'no runs'}")
         tensor = next((t for t in named if values.fits_shape(t, array.shape)), None)
         if tensor is None:
@@ -90,14 +94,12 @@ def _collect_outputs(trace: Trace, folder: Path) -> Arrays:
 
 
 def _save_arrays(path: Path, arrays: Arrays) -> None:
-    try:
-        with zipfile.ZipFile(path, "w") as archive:  # np.savez reserves some names for itself.
-            for name, array in arrays.items():
-                text = name.encode("utf-8", "replace").decode()
-                with archive.open(f"{text}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    # Not np.savez, which reserves some names for its own arguments.
+    with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            text = name.encode("utf-8", "replace").decode()
+            with archive.open(f"{text}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
 
 
 def _recorder_environment(source: Path, destination: Path, backends: list[Path]) -> dict[str, str]:
@@ -105,9 +107,8 @@ def _recorder_environment(source: Path, destination: Path, backends: list[Path])
         raise InputError("--record needs another folder than the dump that is being replayed")
     if len(backends) > 1:
         raise InputError("the dump uses several backends; choose one to record with --backend")
-    dump = native.Dump.open(destination)  # Fails early, and finds a folder that is free.
-    dump.release(discard=True)
-    return {"QNN_EP_RECORD_BACKEND": str(backends[0]), "QNN_EP_RECORD_DIR": str(dump.folder)}
+    folder = native.clear_folder(destination)
+    return {"QNN_EP_RECORD_BACKEND": str(backends[0]), "QNN_EP_RECORD_DIR": str(folder)}
 
 
 def replay(

@@ -66,6 +66,17 @@ def to_real(tensor: Tensor, stored: NDArray[Any]) -> NDArray[np.float64]:
     return (stored.astype(np.float64) + offset) * scale
 
 
+def from_real(tensor: Tensor, real: NDArray[Any]) -> NDArray[Any]:
+    """The nearest values that the tensor can store."""
+    dtype = dtype_of(tensor.data_type)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if is_fixed_point(tensor):
+            scale, offset = scale_and_offset(tensor)
+            steps = np.rint(real.astype(np.float32) / np.float32(scale)).astype(np.float64)
+            real = np.clip(steps - offset, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return real.astype(dtype)
+
+
 def fits_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     """Axes of length 1 do not count: QNN has no scalars."""
     return [n for n in shape if n != 1] == [n for n in tensor.dims if n != 1]
@@ -76,11 +87,9 @@ def to_bytes(tensor: Tensor, array: NDArray[Any]) -> bytes:
     dtype = dtype_of(tensor.data_type)
     if array.dtype.kind not in "biuf":
         raise InputError(f"the input '{tensor.name}' needs numbers, not {array.dtype}")
+    if is_fixed_point(tensor) and array.dtype.kind == "f" and not np.isnan(array).any():
+        return from_real(tensor, array).tobytes()
     with np.errstate(invalid="ignore", over="ignore"):
-        if is_fixed_point(tensor) and array.dtype.kind == "f":
-            scale, offset = scale_and_offset(tensor)
-            steps = np.rint(array.astype(np.float32) / np.float32(scale)).astype(np.float64)
-            array = np.clip(steps - offset, np.iinfo(dtype).min, np.iinfo(dtype).max)
         stored = array.astype(dtype)
     kept = np.isfinite(stored) == np.isfinite(array) if dtype.kind == "f" else stored == array
     if not np.all(kept):

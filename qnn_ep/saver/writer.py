@@ -113,10 +113,16 @@ class _Writer:
                 )
 
 
-def write_dump(trace: Trace, folder: Path) -> Trace:
-    """Write `trace` as a whole dump, with its calls renumbered and only the data that it uses."""
+def check_destination(trace: Trace, folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
     if folder.exists() and folder.samefile(trace.folder):
         raise InputError(f"{folder} holds the dump that is being read; choose another folder")
+
+
+def write_dump(trace: Trace, folder: Path) -> Trace:
+    """Write `trace` as a whole dump, with its calls renumbered and only the data that it uses."""
+    check_destination(trace, folder)
     dump = native.Dump.open(folder)
     try:
         for index, library in enumerate(trace.libraries):

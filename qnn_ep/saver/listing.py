@@ -1,0 +1,83 @@
+"""Tensors, ops and calls as short text."""
+
+from __future__ import annotations
+
+import struct
+
+from qnn_ep.qnn.status import status_name
+from qnn_ep.saver import values
+from qnn_ep.saver.trace import BACKEND_IDS, CREATORS, Call, Config, Op, Param, Tensor, Trace
+from qnn_ep.socs import soc_name
+
+_VALUES_SHOWN = 12
+_ROLES = {0: "input", 1: "output", 3: "internal", 4: "constant", 5: "absent"}
+
+
+def tensor_text(tensor: Tensor) -> str:
+    text = (
+        f"'{tensor.name}' {values.type_name(tensor.data_type)}[{','.join(map(str, tensor.dims))}]"
+    )
+    encoding = tensor.quantization
+    if encoding and encoding.scale:
+        return f"{text} scale {encoding.scale:.6g} zero {-encoding.offset}"
+    if encoding and encoding.scales:
+        return f"{text} scaled " + (
+            "by block" if encoding.encoding >= 4 else f"along axis {encoding.axis}"
+        )
+    return text
+
+
+def _param_text(trace: Trace, param: Param) -> str:
+    if param.text is not None:
+        return repr(param.text)
+    if not param.tensor:
+        return str(
+            values.to_array(Tensor("", 0, param.data_type, (0,)), struct.pack("<Q", param.bits))[0]
+        )
+    data = param.tensor.data
+    if data and data.size <= _VALUES_SHOWN * values.dtype_of(param.tensor.data_type).itemsize:
+        return str(values.to_array(param.tensor, trace.read(data)).tolist())
+    return tensor_text(param.tensor)
+
+
+def op_text(trace: Trace, op: Op) -> str:
+    arguments = [tensor_text(tensor) for tensor in op.inputs]
+    arguments += [f"{param.name}={_param_text(trace, param)}" for param in op.params]
+    return f"{op.type}({', '.join(arguments)}) -> {', '.join(map(tensor_text, op.outputs))}"
+
+
+def _config_text(trace: Trace, call: Call, config: Config) -> str:
+    if not config.custom:
+        return f"option {config.option} = {config.value}"
+    is_htp = trace.libraries[call.library].backend_id == BACKEND_IDS["htp"]
+    if is_htp and call.function.startswith("device") and config.custom[0] == 0:
+        return f"SoC {soc_name(config.custom[-1])}"
+    return f"custom option {config.custom[0]} = {list(config.custom[2:])}"
+
+
+def arguments_text(trace: Trace, call: Call) -> str:
+    parts = [f"{kind} {getattr(call, kind)}" for kind in CREATORS if getattr(call, kind)]
+    if call.name is not None:
+        parts.append(f"'{call.name}'")
+    parts += [_config_text(trace, call, config) for config in call.configs] + list(call.package)
+    if call.level:
+        parts.append(f"level {call.level}")
+    if call.binary:
+        parts.append(f"{call.binary.size} bytes")
+    if call.tensor:
+        role = _ROLES.get(call.tensor.type, f"type {call.tensor.type}")
+        parts.append(f"{role} {tensor_text(call.tensor)}")
+    if call.op:
+        parts.append(f"'{call.op.name}': {op_text(trace, call.op)}")
+    if call.inputs or call.outputs:
+        sides = (
+            ", ".join(tensor_text(b.tensor) for b in side) for side in (call.inputs, call.outputs)
+        )
+        parts.append(" -> ".join(sides))
+    return ", ".join(parts)
+
+
+def status_text(call: Call) -> str:
+    return (
+        "never returned" if call.status is None else f"{status_name(call.status)} ({call.status})"
+    )
