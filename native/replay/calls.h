@@ -165,7 +165,7 @@ static Qnn_ErrorHandle_t make_call(const Call* call, const Target* target) {
   CALL(profileCreate, backend, call->level, created);
   CALL(profileSetConfig, profile, configs);
   CALL(profileFree, take(call->profile));
-  CALL(logCreate, report_backend_log, call->level, created);
+  CALL(logCreate, hold_log, call->level, created);
   CALL(logSetLogLevel, log, call->level);
   CALL(logFree, take(call->log));
 #undef CALL

@@ -71,6 +71,7 @@ static int check_status(const Call* call, const Target* target, int status) {
     /* A client asks the validator in order to be refused. */
     if (status && !is_call_to(call, "backendValidateOpConfig")) {
       ++tally.failures;
+      report_held_log();
       report("failure", fields, "%s failed with status %d, as it did when recorded", call_title,
              status);
     }
@@ -81,6 +82,7 @@ static int check_status(const Call* call, const Target* target, int status) {
     return 1;
   }
   ++tally.differences;
+  report_held_log();
   if (call->status == NEVER_RETURNED || !target->computed) {
     report("difference", fields, "%s failed with status %d", call_title, status);
   } else {
@@ -124,6 +126,7 @@ static void check_feeds(void) {
 /* Not safe in a signal handler, but the process is lost already, and the call is what matters. */
 static void report_crash(int number) {
   signal(number, SIG_DFL);
+  report_held_log();
   report("crash", "", "%s died of signal %d", call_title, number);
   _Exit(EXIT_DIFFERENT);
 }
@@ -153,6 +156,7 @@ static int replay_main(const Program* recorded, int argc, char** argv) {
   const size_t numbers = 1 + (count ? (size_t)program->calls.items[count - 1].number : 0);
   handles = NEW(lasting_memory, void*, numbers);
   tensor_ids = NEW(lasting_memory, uint32_t, numbers);
+  if (!verbose) own_stdout = take_stdout();
   const Target* targets = choose_targets();
   for (size_t i = 0; i < program->notes.count; ++i)
     report("note", "", "%s", program->notes.items[i]);
@@ -165,6 +169,7 @@ static int replay_main(const Program* recorded, int argc, char** argv) {
     const Target* target = &targets[call->library];
     if (is_moot(call, target)) continue;
     announce(call);
+    held_count = 0;
     const int status = (int)(make_call(call, target) & 0xFFFF);
     if (status != QNN_SUCCESS) handles[call->number] = NULL;
     free_all(&call_memory);

@@ -10,7 +10,7 @@
 
 enum { EXIT_SAME = 0, EXIT_DIFFERENT = 1, EXIT_BAD_INPUT = 2, MESSAGE_SIZE = 2048 };
 
-static FILE* report_file;
+static FILE *report_file, *own_stdout;
 static int verbose;
 
 /* Names come from a model, so none of their bytes may act as JSON or steer a terminal. */
@@ -34,7 +34,7 @@ static void report_list(const char* event, const char* fields, const char* forma
   vsnprintf(message, sizeof message, format, arguments);
   for (size_t end = strlen(message); end && message[end - 1] == '\n';) message[--end] = 0;
   escape(message, escaped);
-  FILE* out = report_file ? report_file : stdout;
+  FILE* out = report_file ? report_file : own_stdout ? own_stdout : stdout;
   if (report_file) {
     fprintf(out, "{\"event\":\"%s\",%s\"message\":\"%s\"}\n", event, fields, escaped);
   } else {
@@ -53,10 +53,24 @@ static void report(const char* event, const char* fields, const char* format, ..
 
 #define REFUSE(...) (report("error", "", __VA_ARGS__), exit(EXIT_BAD_INPUT))
 
-static void report_backend_log(const char* format, QnnLog_Level_t level, uint64_t time,
-                               va_list arguments) {
+/* Backends log errors in calls that go well too, so the first few wait for a call that does not. */
+enum { HELD_LINES = 6 };
+static char held_log[HELD_LINES][MESSAGE_SIZE];
+static unsigned held_count;
+
+static void hold_log(const char* format, QnnLog_Level_t level, uint64_t time, va_list arguments) {
   (void)time;
-  if (verbose || level == QNN_LOG_LEVEL_ERROR) report_list("log", "", format, arguments);
+  const unsigned line = held_count;
+  if (verbose) {
+    report_list("log", "", format, arguments);
+  } else if (level == QNN_LOG_LEVEL_ERROR && line < HELD_LINES) {
+    held_count = line + 1;
+    vsnprintf(held_log[line], MESSAGE_SIZE, format, arguments);
+  }
+}
+
+static void report_held_log(void) {
+  for (unsigned line = 0; line < held_count; ++line) report("log", "", "%s", held_log[line]);
 }
 
 #endif

@@ -9,6 +9,7 @@
 
 #if defined(_WIN32)
 #include <direct.h>
+#include <io.h>
 #include <windows.h>
 
 static inline int seek_to(FILE* file, uint64_t offset) {
@@ -23,6 +24,12 @@ static inline int file_size(FILE* file, uint64_t* size) {
 
 static inline void make_folder(const char* path) { _mkdir(path); }
 
+/* Standard output, for us alone: what backends print there is lost. */
+static inline FILE* take_stdout(void) {
+  FILE* own = _fdopen(_dup(1), "w");
+  return own && freopen("NUL", "w", stdout) ? own : stdout;
+}
+
 /* Null, with the reason in `error`, if the library is not a QNN backend. */
 static inline QnnEp_GetProviders_t* load_backend(const char* path, const char** error) {
   HMODULE library = LoadLibraryExA(path, NULL, LOAD_WITH_ALTERED_SEARCH_PATH);
@@ -35,6 +42,7 @@ static inline QnnEp_GetProviders_t* load_backend(const char* path, const char** 
 #else
 #include <dlfcn.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 static inline int seek_to(FILE* file, uint64_t offset) {
   return fseek(file, (long)offset, SEEK_SET) == 0;
@@ -47,6 +55,16 @@ static inline int file_size(FILE* file, uint64_t* size) {
 }
 
 static inline void make_folder(const char* path) { mkdir(path, 0777); }
+
+#if !defined(__cplusplus)
+FILE* fdopen(int, const char*); /* Hidden by -std=c11. */
+#endif
+
+/* Standard output, for us alone: what backends print there is lost. */
+static inline FILE* take_stdout(void) {
+  FILE* own = fdopen(dup(1), "w");
+  return own && freopen("/dev/null", "w", stdout) ? own : stdout;
+}
 
 /* Null, with the reason in `error`, if the library is not a QNN backend. */
 static inline QnnEp_GetProviders_t* load_backend(const char* path, const char** error) {

@@ -10,8 +10,6 @@ from typing import Any
 from qnn_ep.errors import InputError
 from qnn_ep.qnn.status import status_name, summarize_log
 
-_LOG_LINES_KEPT = 50
-
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -109,7 +107,7 @@ def read_outcome(report: bytes, exit_status: int | None, printed: str) -> Outcom
             case "enter":
                 entered, log = event, []
                 outcome.calls += 1
-            case "log" if len(log) < _LOG_LINES_KEPT:
+            case "log":
                 log.append(event["message"])
             case "note":
                 outcome.notes.append(event["message"])
