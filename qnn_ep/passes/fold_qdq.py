@@ -1,60 +1,288 @@
-"""Turns Dequantize, float op, Quantize into one quantized op.
+"""Turns Dequantize, float ops, Quantize into quantized ops.
 
 Builders see only real values. Whatever does not fold here stays in float, which is still right.
+All that is folded is computed unsigned, where HTP has the most kernels.
 """
 
 from __future__ import annotations
 
-from qnn_ep.errors import Unsupported
-from qnn_ep.lowering import Emitter, Op
-from qnn_ep.passes.legalize import Legalizer
-from qnn_ep.passes.rewrite import rewrite, without_dead_nodes
-from qnn_ep.qnn.graph import Graph, Node
-from qnn_ep.qnn.tensor import Tensor
+from collections.abc import Sequence
+from typing import Any
 
-_MOVES = (Op.Reshape, Op.Transpose)
+import numpy as np
+
+from qnn_ep.errors import Unsupported
+from qnn_ep.lowering import Emitter, Op, require
+from qnn_ep.passes.conversions import convert
+from qnn_ep.passes.legalize import Legalizer
+from qnn_ep.passes.quantized import StaysFloat, kinds
+from qnn_ep.passes.quantized.operands import norm_operands, product_operands
+from qnn_ep.passes.quantized.spans import Span, estimate
+from qnn_ep.passes.rewrite import rewrite, substituted, without_dead_nodes
+from qnn_ep.qnn.encodings import Grid, exact_grid, real
+from qnn_ep.qnn.graph import Graph, Node
+from qnn_ep.qnn.tensor import HALF_MAX, Tensor
+
+_HALF_STEPS = 2048  # What half precision resolves of a range, at its ends.
+_ORDERINGS = {
+    Op.ElementWiseLess: "left",
+    Op.ElementWiseGreaterEqual: "left",
+    Op.ElementWiseLessEqual: "right",
+    Op.ElementWiseGreater: "right",
+}
 
 
 def fold_qdq(graph: Graph, legalizer: Legalizer) -> Graph:
-    """`graph` is the lowering of one unit."""
-    if not any(node.op is Op.Quantize for node in graph.nodes):
-        return graph
-    producers = graph.producers()
+    """`graph` is the lowering of one unit.
 
-    def stored(b: Emitter, x: Tensor) -> Tensor | None:
-        """`x` as the quantized tensor that it was dequantized from."""
-        if not x.is_float or x.quantized:
-            return x.quantized or x
-        node = producers.get(x)
-        if node and node.op is Op.Dequantize:
-            return node.inputs[0]
-        if node and node.op in _MOVES and (source := stored(b, node.inputs[0])):
-            return b.emit(node.op, source, shape=x.shape, **node.params)
+    Only HTP gains from this. The CPU backend is exact in float32, and has few quantized kernels.
+    """
+    if not legalizer.target.is_htp:
+        return graph
+    if not any(node.op in (Op.Quantize, Op.Dequantize) for node in graph.nodes):
+        return graph
+    has_product = any(node.op in kinds.PRODUCTS for node in graph.nodes)
+    # Chips before v73 have no product of two 16-bit operands.
+    for wide_weights in (True, False) if has_product else (True,):
+        try:
+            return legalizer.legalize(_Folding(graph, legalizer, wide_weights).run())
+        except Unsupported:
+            continue
+    return _in_float(graph, legalizer)
+
+
+def _in_float(graph: Graph, legalizer: Legalizer) -> Graph:
+    def step(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+        x, y = node.inputs[0], node.output
+        if node.op is Op.Dequantize:
+            fits = Grid.of(x).reach <= HALF_MAX
+            require(fits, "it cannot run quantized, and its input's range exceeds half precision")
+            return b.emit_into(node.op, [convert(b, x, Grid.of(x).unsigned())], [y])
+        if node.op is Op.Quantize:
+            unsigned = b.emit_into(node.op, [x], [Grid.of(y).unsigned().tensor(y.shape)])
+            return [convert(b, unsigned[0], Grid.of(y))]
         return None
 
-    def quantized(b: Emitter, y: Tensor, like: Tensor) -> Tensor | None:
-        """`y`, computed straight into the encoding of `like`."""
-        node = producers.get(y)
-        if node is None or len(node.outputs) > 1:
-            return None
-        if node.op is Op.Dequantize:
-            same = (node.inputs[0].dtype, node.inputs[0].encoding) == (like.dtype, like.encoding)
-            if same:
-                return node.inputs[0]
-            return b.emit_into(Op.Convert, node.inputs, [like.like(y.shape)])[0]
-        if node.op in _MOVES:
-            inputs = [quantized(b, node.inputs[0], like)]
+    return rewrite(graph, legalizer.target, step)
+
+
+class _Folding:
+    """Works back from each Quantize, and from each op that turns floats into flags or indices."""
+
+    def __init__(self, graph: Graph, legalizer: Legalizer, wide_weights: bool) -> None:
+        self._graph, self._wide_weights = graph, wide_weights
+        self._b = Emitter(legalizer.target)
+        self._producers = graph.producers()
+        self._replaced: dict[Tensor, Tensor] = {}
+        self._natural: dict[Tensor, Tensor] = {}
+        self._rounded: dict[tuple[Tensor, Grid], Tensor] = {}
+        self._spans: dict[Tensor, Span] = {}  # Of float tensors that have no grid of the model's.
+
+    def run(self) -> Graph:
+        b = self._b
+        for node in self._graph.nodes:
+            b.origin, x, y = node.origin, node.inputs[0], node.output
+            if node.op is Op.Quantize:
+                self._replaced[y] = convert(b, self._quantize(x, Grid.of(y).unsigned()), Grid.of(y))
+            elif node.op is Op.Dequantize:
+                b.emit_into(node.op, [self._stored(y)], [y])
+            elif not (_decides(node) and self._decide(node)):
+                b.nodes.append(substituted(node, self._replaced))
+        outputs = {name: self._replaced.get(y, y) for name, y in self._graph.outputs.items()}
+        return without_dead_nodes(Graph(self._graph.inputs, outputs, b.nodes))
+
+    def _quantize(self, x: Tensor, grid: Grid) -> Tensor:
+        if x not in self._producers:
+            return self._b.emit_into(Op.Quantize, [x], [grid.tensor(x.shape)])[0]
+        y = self._round(x, grid)
+        low, high = grid.bounds
+        if not self._error(x) <= max(0.75 * grid.scale, (high - low) / _HALF_STEPS):
+            raise StaysFloat("the bounds of an inner tensor are too loose")
+        return y
+
+    def _decide(self, node: Node) -> bool:
+        """Run a comparison or a search on the integers, where that is exact."""
+        floats = [x for x in node.inputs if x.is_float]
+        grids = {self._given_grid(x) for x in floats if not x.is_constant}
+        if len(grids) != 1 or (grid := grids.pop()) is None:
+            return False
+        if node.op is Op.TopK:
+            self._b.emit_into(Op.Dequantize, [self._stored(node.output)], [node.output])
+            return True
+        if node.op in _ORDERINGS and node.inputs[1].is_constant:
+            threshold = _threshold(node.inputs[1], grid, _ORDERINGS[node.op])
+            if threshold is None:
+                return False
+            inputs = [self._stored(node.inputs[0]), threshold]
+        elif any(x.is_constant for x in floats):
+            return False
         else:
-            inputs = [stored(b, x) for x in node.inputs]
-        present = [x for x in inputs if x is not None]
-        if len(present) < len(inputs):
-            return None
-        return b.emit_into(node.op, present, [like.like(y.shape)], **node.params)[0]
+            inputs = [self._stored(x) for x in node.inputs]
+        self._b.emit_into(node.op, inputs, node.outputs, **node.params)
+        return True
 
-    def step(b: Emitter, node: Node) -> Tensor | None:
-        return quantized(b, node.inputs[0], node.output) if node.op is Op.Quantize else None
+    def _given_grid(self, x: Tensor) -> Grid | None:
+        """The model's own grid for `x`, if it was only moved since it was dequantized."""
+        node = self._producers.get(x)
+        source = x.quantized
+        if node and node.op is Op.Dequantize:
+            source = node.inputs[0]
+        elif node and kinds.is_move(node):
+            return self._given_grid(node.inputs[0])
+        if source and source.encoding and source.encoding.axis is None:
+            return Grid.of(source).unsigned() if source.dtype.itemsize <= 2 else None
+        return None
 
-    try:
-        return legalizer.legalize(without_dead_nodes(rewrite(graph, legalizer.target, step)))
-    except Unsupported:
-        return graph
+    def _stored(self, x: Tensor) -> Tensor:
+        """`x` on the grid that suits it: the model's, or else one that covers its bounds."""
+        if not x.is_float:
+            return self._replaced.get(x, x)
+        if x not in self._natural:
+            self._natural[x] = self._store(x)
+        return self._natural[x]
+
+    def _store(self, x: Tensor) -> Tensor:
+        b, grid = self._b, self._given_grid(x)
+        if x.is_constant:
+            return self._round(x, grid or self._constant_grid(x))
+        node = self._producers.get(x)
+        if node is None:
+            raise StaysFloat("an input is not quantized")
+        if node.op is Op.Dequantize:
+            assert grid
+            return convert(b, self._stored(node.inputs[0]), grid)
+        if kinds.is_move(node):
+            return self._move(node, self._stored(node.inputs[0]))[node.outputs.index(x)]
+        span = self._span(x)
+        if not span.is_known:
+            raise StaysFloat(f"nothing bounds the output of {node.op.name}")
+        grid = Grid.covering(span.low, span.high)
+        self._spans[x] = span._replace(error=span.error + grid.scale)
+        return self._round(x, grid)
+
+    def _constant_grid(self, x: Tensor) -> Grid:
+        span = self._span(x)
+        if not span.is_known:
+            raise StaysFloat("a constant is not finite")
+        if grid := exact_grid(x.value):
+            return grid
+        grid = Grid.covering(span.low, span.high)
+        self._spans[x] = span._replace(error=grid.scale / 2)
+        return grid
+
+    def _move(self, node: Node, source: Tensor) -> tuple[Tensor, ...]:
+        if node.op is Op.Cast:
+            return (source,)
+        outputs = [source.like(y.shape) if y.is_float else y for y in node.outputs]
+        self._natural |= zip(node.outputs, outputs, strict=True)
+        rest = map(self._stored, node.inputs[1:])
+        return self._b.emit_into(node.op, [source, *rest], outputs, **node.params)
+
+    def _round(self, x: Tensor, grid: Grid) -> Tensor:
+        """`x`, computed straight into the unsigned `grid`."""
+        if not x.is_float:
+            return self._stored(x)
+        if (x, grid) not in self._rounded:
+            self._rounded[x, grid] = self._compute(x, grid)
+        return self._rounded[x, grid]
+
+    def _compute(self, y: Tensor, grid: Grid) -> Tensor:
+        b, node = self._b, self._producers.get(y)
+        if y.is_constant:
+            return convert(b, y.quantized or y, grid)
+        if node is None or self._given_grid(y) or len(node.outputs) > 1:
+            if node and len(node.outputs) > 1 and not kinds.is_move(node):
+                raise StaysFloat(f"{node.op.name} has several outputs")
+            return convert(b, self._stored(y), grid)
+        if kinds.commutes_with_rounding(node):
+            return self._choose(node, grid)
+        if not node.inputs[0].is_float or node.op is Op.Cast:
+            raise StaysFloat(f"{node.op.name} does not read quantized values")
+        inputs = self._operands(node, grid.is_wide)
+        inner = grid.widened() if Grid.of(inputs[0]).is_wide else grid
+        result = b.emit_into(node.op, inputs, [inner.tensor(y.shape)], **node.params)[0]
+        return convert(b, result, grid)
+
+    def _choose(self, node: Node, grid: Grid) -> Tensor:
+        if node.op is Op.Cast or _clamps_nothing(node, grid):
+            return self._round(node.inputs[0], grid)
+
+        def operand(x: Tensor) -> Tensor:
+            given = self._given_grid(x) if node.op in kinds.CHOICES and not x.is_constant else None
+            return self._stored(x) if given and given.dtype == grid.dtype else self._round(x, grid)
+
+        params: dict[str, Any] = dict(node.params)
+        if kinds.pads_with_constant(node):
+            params["pad_constant_value"] = grid.nearest(params.get("pad_constant_value", 0.0))
+        inputs = [operand(x) for x in node.inputs]
+        return self._b.emit_into(node.op, inputs, [grid.tensor(node.output.shape)], **params)[0]
+
+    def _operands(self, node: Node, wide: bool) -> list[Tensor]:
+        """The inputs of an arithmetic op, which computes in the widest of its types."""
+        b = self._b
+        if node.op in kinds.PRODUCTS or node.op in kinds.NORMS:
+            inputs = [self._stored(node.inputs[0])]
+            inputs += [
+                x.quantized or x if x.is_constant else self._stored(x) for x in node.inputs[1:]
+            ]
+            if node.op in kinds.NORMS:
+                return norm_operands(b, inputs, wide=wide)
+            return product_operands(b, node, inputs, wide=wide, wide_weights=self._wide_weights)
+        inputs = [self._stored(x) for x in node.inputs]
+        if wide or any(x.encoding and Grid.of(x).is_wide for x in inputs):
+            return [convert(b, x, Grid.of(x).widened()) if x.encoding else x for x in inputs]
+        return inputs
+
+    def _span(self, x: Tensor) -> Span:
+        if x in self._spans:
+            return self._spans[x]
+        if x.is_constant:
+            return Span(float(x.value.min()), float(x.value.max()))
+        if grid := self._given_grid(x):
+            return Span(*grid.bounds)
+        node = self._producers.get(x)
+        floats = [source for source in node.inputs if source.is_float] if node else []
+        if node is None or not floats:
+            raise StaysFloat("an input is not quantized")
+        if not kinds.commutes_with_rounding(node):
+            self._operands_are_stored(node)
+        return estimate(node, [self._span(source) for source in floats])
+
+    def _operands_are_stored(self, node: Node) -> None:
+        """So that their spans include the error of rounding them."""
+        has_weights = node.op in kinds.PRODUCTS or node.op in kinds.NORMS
+        for index, x in enumerate(node.inputs):
+            if not (has_weights and index and x.is_constant):
+                self._stored(x)
+
+    def _error(self, y: Tensor) -> float:
+        """A bound on what the rounding of inner tensors has done to `y`."""
+        return self._span(y).error if any(span.error for span in self._spans.values()) else 0.0
+
+
+def _decides(node: Node) -> bool:
+    return node.op in (Op.Argmax, Op.Argmin, Op.TopK) or (
+        node.op.predicate and len(node.inputs) == 2 and node.inputs[0].is_float
+    )
+
+
+def _threshold(limit: Tensor, grid: Grid, side: str) -> Tensor | None:
+    """The integers that stand for a constant in a comparison, unless it lies beyond the grid."""
+    levels = grid.encoding.dequantize(np.arange(np.iinfo(grid.dtype).max + 1))
+    if side == "left":
+        steps = np.searchsorted(levels, real(limit), "left")
+    else:
+        steps = np.searchsorted(levels, real(limit), "right") - 1
+    if steps.min() < 0 or steps.max() >= levels.size:
+        return None
+    return Tensor(limit.shape, grid.dtype, grid.encoding, np.asarray(steps, grid.dtype))
+
+
+def _clamps_nothing(node: Node, grid: Grid) -> bool:
+    """Whether saturating to the grid already does all that a Relu would."""
+    if node.op is Op.Relu:
+        return grid.zero_point == 0
+    return node.op is Op.ReluMinMax and (
+        grid.nearest(node.params["min_value"]) == 0
+        and grid.nearest(node.params["max_value"]) == np.iinfo(grid.dtype).max
+    )

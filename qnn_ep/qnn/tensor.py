@@ -29,16 +29,19 @@ class Encoding:
     bits: int | None = None  # Set where fewer than the stored type's.
 
     def quantize(self, real: Array, dtype: DType) -> Array:
-        scales, zero_points = self._broadcast(real.ndim)
+        """For types of up to 16 bits."""
+        scales, zero_points = self.broadcast(real.ndim)
         limits = np.iinfo(dtype)
-        steps = np.rint(real / scales).astype(np.float64) + zero_points
+        with np.errstate(over="ignore"):
+            steps = np.rint(real / scales) + zero_points
         return np.asarray(np.clip(steps, limits.min, limits.max), dtype)
 
     def dequantize(self, stored: Array) -> Array:
-        scales, zero_points = self._broadcast(stored.ndim)
+        scales, zero_points = self.broadcast(stored.ndim)
         return np.asarray((stored.astype(np.float32) - zero_points) * scales, np.float32)
 
-    def _broadcast(self, rank: int) -> tuple[Array, Array]:
+    def broadcast(self, rank: int) -> tuple[Array, Array]:
+        """The scales and zero points, shaped to go with a tensor of this rank."""
         shape = () if self.axis is None else (-1,) + (1,) * (rank - 1 - self.axis)
         scales = np.array(self.scales, np.float32).reshape(shape)
         return scales, np.array(self.zero_points, np.float32).reshape(shape)

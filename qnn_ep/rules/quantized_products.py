@@ -1,0 +1,82 @@
+"""HTP's faults in quantized convolutions and matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qnn_ep.errors import Unsupported
+from qnn_ep.lowering import Emitter, Op, Tensor, require
+from qnn_ep.passes.legalize import on_htp, rule
+from qnn_ep.passes.quantized.kinds import PRODUCTS
+from qnn_ep.qnn.encodings import (
+    INT8,
+    Grid,
+    bias_constant,
+    centred,
+    reach_by_channel,
+    real,
+    symmetric_constant,
+)
+from qnn_ep.qnn.graph import Node
+
+# With 16-bit activations, a sum of products is off by up to about this many of its units.
+_UNITS_LOST = 400
+
+
+@rule(
+    Op.MatMul,
+    when=on_htp,
+    quirk="A quantized MatMul ignores its bias, and per-channel weights crash the validator.",
+)
+def quantized_matmul_extras(b: Emitter, node: Node) -> None:
+    encodings = [x.encoding for x in node.inputs if x.encoding]
+    require(len(node.inputs) == 2 or not encodings, "a quantized MatMul cannot have a bias")
+    require(all(e.axis is None for e in encodings), "MatMul cannot have per-channel operands")
+
+
+@rule(
+    *PRODUCTS,
+    when=on_htp,
+    quirk="With 16-bit activations a sum loses its low byte, so weights that fill little of "
+    "their 8 bits, as int4 ones do, give results that are tens of steps off.",
+)
+def small_weights(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
+    x, w, *bias = node.inputs
+    if not (x.encoding and w.encoding and w.is_constant and node.output.encoding):
+        return None
+    scales, axis, grid = np.array(w.encoding.scales), w.encoding.axis, Grid.of(x)
+    lost = _UNITS_LOST * grid.scale * scales / Grid.of(node.output).scale
+    if not grid.is_wide or w.dtype.itemsize > 1 or lost.max() <= 1:
+        return None
+    reach = reach_by_channel(centred(w), axis)
+    factors = 127 // np.maximum(reach, 1)
+    for c in bias:
+        units = reach_by_channel(real(c), None if axis is None else 0) / (grid.scale * scales)
+        factors = np.minimum(factors, 2**30 // np.maximum(units, 1))
+    factors = np.where((reach > 0) & (lost > 1), factors, 1)
+    if factors.max() < 2 or reach.max() > 128:
+        return None
+    filled = symmetric_constant(w, INT8, scales / np.maximum(factors, 1), axis)
+    return b.emit_into(node.op, [x, filled, *bias], node.outputs, **node.params)
+
+
+@rule(
+    *PRODUCTS,
+    when=on_htp,
+    quirk="With per-channel weights, the bias is read at the scale of the product, whatever "
+    "its own.",
+)
+def bias_scale(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
+    x, w, *bias = node.inputs
+    if not (bias and x.encoding and w.encoding and (own := bias[0].encoding)):
+        return None
+    if w.encoding.axis is None and own.axis is None:
+        return None
+    scales = Grid.of(x).scale * np.array(w.encoding.scales)
+    alike = len(own.scales) == scales.size and not any(own.zero_points)
+    if alike and np.abs(own.scales / scales - 1).max() < 1e-6:
+        return None
+    rescaled = bias_constant(bias[0], scales)
+    if rescaled is None:
+        raise Unsupported("the bias does not fit int32 at the scale of the product")
+    return b.emit_into(node.op, [x, w, rescaled], node.outputs, **node.params)
