@@ -1,100 +1,176 @@
-"""Arithmetic, element by element."""
+"""Arithmetic, element by element.
+
+Integers of 8 and 16 bits are computed in int32 and cast back, which wraps them around.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
+from qnn_ep.lowering.calc import Calc
+from qnn_ep.lowering.emitter import broadcast_shape
 from qnn_ep.qnn.ops import OpDef
-from qnn_ep.source import DTYPES
+from qnn_ep.qnn.tensor import INT32
 
 ONE_TO_ONE = {
-    "Abs": Op.ElementWiseAbs,
-    "Add": Op.ElementWiseAdd,
-    "And": Op.ElementWiseAnd,
     "Ceil": Op.ElementWiseCeil,
-    "Cos": Op.ElementWiseCos,
-    "Div": Op.ElementWiseDivide,
-    "Equal": Op.ElementWiseEqual,
     "Exp": Op.ElementWiseExp,
     "Floor": Op.ElementWiseFloor,
-    "Greater": Op.ElementWiseGreater,
-    "GreaterOrEqual": Op.ElementWiseGreaterEqual,
-    "Less": Op.ElementWiseLess,
-    "LessOrEqual": Op.ElementWiseLessEqual,
     "Log": Op.ElementWiseLog,
-    "Mul": Op.ElementWiseMultiply,
-    "Neg": Op.ElementWiseNeg,
-    "Not": Op.ElementWiseNot,
-    "Or": Op.ElementWiseOr,
-    "Relu": Op.Relu,
     "Round": Op.ElementWiseRound,
-    "Sigmoid": Op.Sigmoid,
     "Sign": Op.ElementWiseSign,
-    "Sin": Op.ElementWiseSin,
     "Sqrt": Op.ElementWiseSquareRoot,
-    "Sub": Op.ElementWiseSubtract,
-    "Tanh": Op.Tanh,
-    "Where": Op.ElementWiseSelect,
-    "Xor": Op.ElementWiseXor,
 }
+WRAPPING = {
+    "Abs": Op.ElementWiseAbs,
+    "Add": Op.ElementWiseAdd,
+    "Div": Op.ElementWiseDivide,
+    "Neg": Op.ElementWiseNeg,
+    "Sub": Op.ElementWiseSubtract,
+}
+_INT32 = np.iinfo(INT32)
+
+
+def widened(b: Emitter, x: Tensor) -> Tensor:
+    return b.cast(x, INT32) if x.dtype.kind in "iub" and x.dtype.itemsize < 4 else x
 
 
 def one_to_one(op: OpDef) -> Callable[..., Tensor]:
     return lambda b, *inputs: b.emit(op, *inputs)
 
 
-def variadic(op: OpDef) -> Callable[..., Tensor]:
-    return lambda b, *inputs: reduce(lambda x, y: b.emit(op, x, y), inputs)
+def _wrapping(op: OpDef) -> Callable[..., Tensor]:
+    return lambda b, *xs: b.cast(b.emit(op, *(widened(b, x) for x in xs)), xs[0].dtype)
 
 
-for onnx_name, qnn_op in ONE_TO_ONE.items():
-    builder(onnx_name)(one_to_one(qnn_op))
-builder("Sum")(variadic(Op.ElementWiseAdd))
-builder("Max")(variadic(Op.ElementWiseMaximum))
-builder("Min")(variadic(Op.ElementWiseMinimum))
+for _name, _op in ONE_TO_ONE.items():
+    builder(_name)(one_to_one(_op))
+for _name, _op in WRAPPING.items():
+    builder(_name)(_wrapping(_op))
+
+
+@builder("Mul")
+def multiply(b: Emitter, x: Tensor, y: Tensor) -> Tensor:
+    c = Calc(b)
+    if x.dtype == np.uint16:  # The product may pass 2**31, but as int16 it has the same low bits.
+        return b.cast(multiply(b, b.cast(x, np.int16), b.cast(y, np.int16)), x.dtype)
+    return b.cast(c.mul(widened(b, x), widened(b, y)), x.dtype)
 
 
 @builder("Reciprocal")
 def reciprocal(b: Emitter, x: Tensor) -> Tensor:
-    return b.emit(Op.ElementWiseDivide, b.scalar(1, like=x), x)
+    return Calc(b).div(1, x)
 
 
-@builder("Pow")
-def power(b: Emitter, x: Tensor, y: Tensor) -> Tensor:
-    return b.emit(Op.ElementWisePower, x, b.cast(y, x.dtype))
+@builder("Sum")
+def sum_(b: Emitter, *terms: Tensor) -> Tensor:
+    return reduce(Calc(b).add, terms)
+
+
+@builder("Mean")
+def mean(b: Emitter, *terms: Tensor) -> Tensor:
+    return Calc(b).scaled(sum_(b, *terms), 1 / len(terms))
+
+
+@builder("Max")
+def maximum(b: Emitter, *operands: Tensor) -> Tensor:
+    return reduce(Calc(b).max, _without_open_bounds(b, operands, np.maximum, _INT32.min))
+
+
+@builder("Min")
+def minimum(b: Emitter, *operands: Tensor) -> Tensor:
+    return reduce(Calc(b).min, _without_open_bounds(b, operands, np.minimum, _INT32.max))
+
+
+def _without_open_bounds(
+    b: Emitter, operands: tuple[Tensor, ...], clamp: np.ufunc, limit: int
+) -> list[Tensor]:
+    """A 64-bit bound that no run-time value can reach acts just as the 32-bit limit does."""
+    if operands[0].dtype != np.int64 or all(x.is_constant for x in operands):
+        return list(operands)
+    return [b.constant(clamp(x.value, limit)) if x.is_constant else x for x in operands]
 
 
 @builder("Clip", since=11)
 def clip(b: Emitter, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    x = b.onnx.Max(x, low) if low else x
-    return b.emit(Op.ElementWiseMinimum, x, high) if high else x
+    low, high = low and b.reshape(low, ()), high and b.reshape(high, ())
+    if x.is_float and low and high and low.is_constant and high.is_constant:
+        largest = float(np.finfo(np.float32).max)
+        bottom, top = max(low.value.item(), -largest), min(high.value.item(), largest)
+        if bottom < top:
+            return Calc(b).clip(x, bottom, top)
+    x = maximum(b, x, low) if low else x
+    return minimum(b, x, high) if high else x
 
 
-@builder("Erf")
-def erf(b: Emitter, x: Tensor) -> Tensor:
-    x = b.emit(Op.ReluMinMax, x, min_value=-4.0, max_value=4.0)
-    cubic = b.onnx.Mul(b.onnx.Mul(x, x), b.scalar(0.10091, like=x))
-    return b.emit(Op.Tanh, b.onnx.Mul(x, b.onnx.Add(cubic, b.scalar(1.12838, like=x))))
+@builder("Clip")
+def clip_by_attribute(
+    b: Emitter, x: Tensor, *, min: float = -np.inf, max: float = np.inf
+) -> Tensor:
+    with np.errstate(over="ignore"):
+        return clip(b, x, b.scalar(min, like=x), b.scalar(max, like=x))
 
 
-@builder("Gelu")
-def gelu(b: Emitter, x: Tensor, *, approximate: str = "none") -> Tensor:
-    return b.emit(Op.Gelu, x)
+@builder("Pow", limits="an integer base needs a whole exponent")
+def power(b: Emitter, x: Tensor, y: Tensor) -> Tensor:
+    c = Calc(b)
+    if x.is_constant and y.is_constant:
+        return c.apply(Op.ElementWisePower, x, y)
+    known = y.value.item() if y.is_constant and y.size == 1 else np.nan
+    if known in (0, 1, 2) or (not x.is_float and known in range(32)):
+        return b.broadcast_to(_whole_power(b, x, int(known)), broadcast_shape(x, y))
+    if not x.is_float:
+        whole = not y.is_float or (y.is_constant and (y.value % 1 == 0).all())
+        require(whole, "an integer to a fractional power would be rounded twice")
+        return b.cast(_integer_power(c, b.cast(x, INT32), b.cast(y, INT32)), x.dtype)
+    if known == 0.5:
+        return b.reshape(c.sqrt(x), broadcast_shape(x, y))
+    return c.apply(Op.ElementWisePower, x, b.cast(y, x.dtype))
 
 
-@builder("HardSwish")
-def hard_swish(b: Emitter, x: Tensor) -> Tensor:
-    return b.emit(Op.HardSwish, x)
+def _whole_power(b: Emitter, x: Tensor, exponent: int) -> Tensor:
+    if exponent < 2:
+        return x if exponent else b.full(x.shape, 1, x.dtype)
+    root = _whole_power(b, x, exponent // 2)
+    square = multiply(b, root, root)
+    return multiply(b, square, x) if exponent % 2 else square
 
 
-@builder("LeakyRelu")
-def leaky_relu(b: Emitter, x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return b.emit(Op.Prelu, x, b.scalar(alpha, like=x))
+def _integer_power(c: Calc, base: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring. Only 0, 1 and -1 have a power past the 31st, and there only parity counts."""
+    base = c.where(c.less(exponent, 0), c.where(c.equal(c.abs(base), 1), base, 0), base)
+    count = c.abs(exponent)
+    count = c.min(count, c.add(c.mod(count, 2), 30))
+    factors = []
+    for bit in (1, 2, 4, 8, 16):
+        factors.append(c.where(c.at_least(c.mod(count, 2 * bit), bit), base, 1))
+        base = c.mul(base, base)
+    return reduce(c.mul, factors)
 
 
-@builder("Cast")
-def cast(b: Emitter, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    require(to in DTYPES, f"QNN has no counterpart of ONNX type {to}")
-    return b.cast(x, DTYPES[to])
+@builder(
+    "Mod", limits="on HTP a float remainder is as precise as the dividend is in half precision"
+)
+def modulo(b: Emitter, x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
+    c = Calc(b)
+    if not x.is_float:
+        return c.sub(x, c.mul(c.div(x, y), y)) if fmod else c.mod(x, y)
+    size = _remainder(c, c.abs(x), c.abs(y))
+    rest = c.where(c.less(x, 0), c.neg(size), size)
+    if fmod:
+        return rest
+    return c.where(c.less(c.mul(c.sign(rest), c.sign(y)), 0), c.add(rest, y), rest)
+
+
+def _remainder(c: Calc, x: Tensor, y: Tensor) -> Tensor:
+    """Of operands that are not negative."""
+    if not c.b.target.is_htp or (x.is_constant and y.is_constant):
+        return c.apply(Op.ElementWiseFmod, x, y)
+    rest = x
+    for _ in range(2):  # The second round takes up the error of a large quotient.
+        rest = c.sub(rest, c.mul(c.round(c.div(rest, y)), y))
+    return c.where(c.less(x, y), x, c.where(c.less(rest, 0), c.add(rest, y), rest))

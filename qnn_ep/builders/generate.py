@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import ceil
+from math import ceil, isfinite
 
 import numpy as np
 
@@ -34,9 +34,11 @@ def constant_of_shape(b: Emitter, shape: Const, *, value: Array | None = _FLOAT_
 
 @builder("Range")
 def range_(b: Emitter, start: Const, limit: Const, delta: Const, *, stash_type: int = 1) -> Tensor:
-    first, last, step = start.item(), limit.item(), delta.item()
-    require(step and np.isfinite([first, last, step]).all(), "the range has no end")
-    count = max(0, ceil((last - first) / step))
+    first, step = start.item(), delta.item()
+    # Floats are subtracted in their own precision, which can decide the count.
+    length = (limit - start).item() if start.dtype == np.float32 else limit.item() - first
+    require(step and isfinite(length / step), "the range has no end")
+    count = max(0, ceil(length / step))
     return constants.deferred((count,), start.dtype, lambda: first + np.arange(count) * step)
 
 

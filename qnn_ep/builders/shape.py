@@ -165,3 +165,61 @@ def tile(b: Emitter, x: Tensor, repeats: Const) -> Tensor:
     if all(count == 1 for count in multiples):
         return x
     return b.emit(Op.Tile, x, shape=np.multiply(x.shape, multiples), multiples=multiples)
+
+
+_BLOCK_MODES = {"DCR": 0, "CRD": 1}
+
+
+def _block_mode(x: Tensor, blocksize: int, mode: str) -> int:
+    require(x.rank == 4 and blocksize > 0, "it needs four axes and a positive block size")
+    require(mode in _BLOCK_MODES, f"there is no mode '{mode}'")
+    return _BLOCK_MODES[mode]
+
+
+@builder("DepthToSpace")
+def depth_to_space(b: Emitter, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    code, k = _block_mode(x, blocksize, mode), blocksize
+    n, depth, h, w = x.shape
+    require(depth % k**2 == 0, "the channels do not divide into blocks")
+    c = depth // k**2
+    if x.is_float and not x.is_constant and k > 1:
+        shape, last = (n, h * k, w * k, c), b.moveaxis(x, 1, -1)
+        y = b.emit(Op.DepthToSpace, last, shape=shape, block_size=(k, k), mode=code)
+        return b.moveaxis(y, -1, 1)
+    if mode == "DCR":
+        y = b.transpose(b.reshape(x, (n, k, k, c, h, w)), (0, 3, 4, 1, 5, 2))
+    else:
+        y = b.transpose(b.reshape(x, (n, c, k, k, h, w)), (0, 1, 4, 2, 5, 3))
+    return b.reshape(y, (n, c, h * k, w * k))
+
+
+@builder("SpaceToDepth")
+def space_to_depth(b: Emitter, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    code, k = _block_mode(x, blocksize, mode), blocksize
+    require(x.shape[2] % k == x.shape[3] % k == 0, "the image does not divide into blocks")
+    n, c, h, w = *x.shape[:2], x.shape[2] // k, x.shape[3] // k
+    if x.is_float and not x.is_constant and k > 1:
+        shape, last = (n, h, w, c * k * k), b.moveaxis(x, 1, -1)
+        y = b.emit(Op.SpaceToDepth, last, shape=shape, block_size=(k, k), mode=code)
+        return b.moveaxis(y, -1, 1)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return b.reshape(b.transpose(b.reshape(x, (n, c, h, k, w, k)), order), (n, c * k * k, h, w))
+
+
+@builder("CenterCropPad")
+def center_crop_pad(
+    b: Emitter, x: Tensor, shape: Const, *, axes: Sequence[int] | None = None
+) -> Tensor:
+    changed = range(x.rank) if axes is None else [b.axis(x, axis) for axis in axes]
+    require(len(changed) == shape.size and (shape >= 0).all(), "the shape does not fit the axes")
+    for axis, size in zip(changed, shape.reshape(-1).tolist(), strict=True):
+        margin = abs(size - x.shape[axis])
+        if size <= x.shape[axis]:
+            x = b.slice(x, axis, margin // 2, margin // 2 + size)
+            continue
+        before, after = (
+            b.full((*x.shape[:axis], width, *x.shape[axis + 1 :]), 0, x.dtype)
+            for width in (margin // 2, margin - margin // 2)
+        )
+        x = b.concat([before, x, after], axis)
+    return x

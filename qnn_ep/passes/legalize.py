@@ -49,6 +49,11 @@ def on_cpu(target: Target) -> bool:
     return target.backend == "cpu"
 
 
+def is_plain(node: Node) -> bool:
+    """Whether none of its tensors is quantized."""
+    return not any(x.encoding for x in (*node.inputs, *node.outputs))
+
+
 def rule(
     *ops: OpDef, when: Callable[[Target], bool] = lambda target: True, quirk: str = ""
 ) -> Callable[[Step], Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -66,16 +67,27 @@ def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: int = 0)
     return _scatter(x, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
 
 
+def _is_inf(x: Array, *, detect_negative: bool, detect_positive: bool) -> Any:
+    return np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
+
+
+def _power(x: Array, y: Array) -> Any:
+    whole = x.dtype.kind != "f" and y.dtype.kind != "f" and (y >= 0).all()
+    return x ** y.astype(x.dtype) if whole else np.float_power(x, y)
+
+
 # Each takes the op's inputs and parameters. The caller fixes the result's shape and type.
 FOLDS: dict[OpDef, Callable[..., Any]] = {
     Op.Argmax: lambda x, *, axis, keep_dims: x.argmax(axis),
     Op.Argmin: lambda x, *, axis, keep_dims: x.argmin(axis),
+    Op.BoundedDivide: _divide,
     Op.Cast: lambda x: x,
     Op.Concat: lambda *xs, axis: np.concatenate(xs, axis),
     Op.CumulativeSum: _cumulative_sum,
     Op.ElementWiseAbs: np.abs,
     Op.ElementWiseAdd: np.add,
     Op.ElementWiseAnd: np.logical_and,
+    Op.ElementWiseAtan: np.arctan,
     Op.ElementWiseCeil: np.ceil,
     Op.ElementWiseCos: np.cos,
     Op.ElementWiseDivide: _divide,
@@ -97,7 +109,7 @@ FOLDS: dict[OpDef, Callable[..., Any]] = {
     Op.ElementWiseNot: np.logical_not,
     Op.ElementWiseNotEqual: np.not_equal,
     Op.ElementWiseOr: np.logical_or,
-    Op.ElementWisePower: lambda x, y: x**y if x.dtype.kind == "f" else np.float_power(x, y),
+    Op.ElementWisePower: _power,
     Op.ElementWiseRound: np.rint,
     Op.ElementWiseRsqrt: lambda x: 1 / np.sqrt(x),
     Op.ElementWiseSelect: np.where,
@@ -106,11 +118,17 @@ FOLDS: dict[OpDef, Callable[..., Any]] = {
     Op.ElementWiseSquareRoot: np.sqrt,
     Op.ElementWiseSubtract: np.subtract,
     Op.ElementWiseXor: np.logical_xor,
+    Op.Elu: lambda x, *, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
     Op.Gather: lambda x, indices, *, axis: np.take(x, indices, axis),
     Op.GatherElements: lambda x, indices, *, axis: x[_along(indices, axis)],
     Op.GatherNd: _gather_nd,
+    Op.Gelu: lambda x: x * np.vectorize(math.erfc, otypes="d")(-x / math.sqrt(2)) / 2,
+    Op.HardSwish: lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    Op.IsInf: _is_inf,
+    Op.IsNan: np.isnan,
     Op.MatMul: _matmul,
     Op.Pad: _pad,
+    Op.Prelu: lambda x, slope: np.where(x > 0, x, x * slope),
     Op.ReduceMax: _reduce(np.max),
     Op.ReduceMean: _reduce(np.mean),
     Op.ReduceMin: _reduce(np.min),

@@ -10,6 +10,7 @@ from qnn_ep.qnn.tensor import DType
 
 U32, I32, F32, FLAG = np.dtype("u4"), np.dtype("i4"), np.dtype("f4"), np.dtype(bool)
 LIKE_INPUT = None  # The parameter has the stored type of the op's first input.
+HARD_SIGMOID = 2  # An `operation` of ElementWiseNeuron.
 
 
 class Layout(Enum):
@@ -89,6 +90,16 @@ class Op:
     ElementWiseBinary = _each(operation=U32)
     ElementWiseUnary = _each(operation=U32)
 
+    # The same QNN ops, for operands that are known to stay clear of their faults. The rules that
+    # work around those faults produce these, and leave them alone.
+    BoundedAtan = OpDef(Layout.ELEMENTWISE, name="ElementWiseAtan")
+    BoundedCos = OpDef(Layout.ELEMENTWISE, name="ElementWiseCos")
+    BoundedDivide = OpDef(Layout.ELEMENTWISE, name="ElementWiseDivide")  # By 2**-14 to 2**14.
+    BoundedExp = OpDef(Layout.ELEMENTWISE, name="ElementWiseExp")
+    BoundedPower = OpDef(Layout.ELEMENTWISE, name="ElementWisePower")
+    BoundedSin = OpDef(Layout.ELEMENTWISE, name="ElementWiseSin")
+    UnorderedTopK = OpDef(name="TopK", k=U32, largest=FLAG)  # Ties come in any order.
+
     # Logic
     ElementWiseAnd = _test()
     ElementWiseEqual = _test()
@@ -111,7 +122,7 @@ class Op:
     Elu = _each(alpha=F32)
     Gelu = _each()
     HardSwish = _each()
-    Prelu = OpDef()
+    Prelu = _each()
     Relu = _each()
     ReluMinMax = _each(min_value=F32, max_value=F32)
     Sigmoid = _each()

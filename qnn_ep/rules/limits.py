@@ -2,22 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.passes.legalize import on_htp, rule
+from qnn_ep.passes.merge_axes import can_merge, rank_of, with_fewer_axes
 from qnn_ep.qnn.graph import Node
 from qnn_ep.qnn.tensor import HALF_MAX, INT32, MAX_RANK
 
 # Weights are not read an extra time just to be checked.
 _CHECKED_ELEMENTS = 1 << 16
+_SAFE_ON_ANY_TYPE = (Op.Concat, Op.Pad)
+_SAFE_ON_REALS = (
+    Op.BoundedDivide, Op.Convert, Op.Dequantize, Op.ElementWiseAdd, Op.ElementWiseDivide,
+    Op.ElementWiseMultiply, Op.ElementWiseSubtract, Op.Quantize, Op.ReduceMean, Op.ReduceSum,
+    Op.Relu, Op.ReluMinMax, Op.Sigmoid, Op.StridedSlice, Op.Tile, Op.Transpose,
+)  # fmt: skip
+
+
+@rule()
+def at_most_five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+    if node.op is Op.Reshape or rank_of(node) <= MAX_RANK:
+        return None
+    require(can_merge(node), f"QNN has at most {MAX_RANK} axes")
+    return with_fewer_axes(b, node, MAX_RANK)
+
+
+@rule(quirk="Most ops on five axes are refused; some crash, or mix up elements.")
+def five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+    if rank_of(node) < MAX_RANK or not can_merge(node) or node.op in _SAFE_ON_ANY_TYPE:
+        return None
+    real = all(x.is_float or x.encoding for x in node.inputs)
+    return None if real and node.op in _SAFE_ON_REALS else with_fewer_axes(b, node, MAX_RANK - 1)
 
 
 @rule()
 def tensors_fit(b: Emitter, node: Node) -> None:
     for x in (*node.inputs, *node.outputs):
         require(x.size, f"QNN cannot compute {node.op.name} on an empty tensor")
-        require(x.rank <= MAX_RANK or node.op is Op.Reshape, f"QNN has at most {MAX_RANK} axes")
         if x.is_constant and x.stored_dtype == INT32 and not np.can_cast(x.dtype, INT32):
             fits = np.array_equal(x.value.astype(INT32), x.value)
             require(fits, "a constant does not fit the 32 bits that QNN computes integers in")
@@ -35,13 +59,3 @@ def constants_fit_half_precision(b: Emitter, node: Node) -> tuple[Tensor, ...] |
         b.constant(x.value.clip(-HALF_MAX, HALF_MAX)) if too_large(x) else x for x in node.inputs
     ]
     return b.emit_into(node.op, inputs, node.outputs, **node.params)
-
-
-@rule(Op.Cast)
-def cast_within_stored_type(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
-    x, y = node.inputs[0], node.output
-    if x.stored_dtype != y.stored_dtype or x.encoding != y.encoding:
-        return None
-    narrows = y.dtype.kind in "iu" and y.dtype.itemsize < 4 and not np.can_cast(x.dtype, y.dtype)
-    require(not narrows, f"a cast to {y.dtype} would have to wrap around")
-    return b.emit_into(Op.Reshape, [x], [y])

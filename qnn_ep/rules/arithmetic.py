@@ -1,0 +1,119 @@
+"""Faults in the backends' elementwise arithmetic."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from qnn_ep.lowering import Emitter, Op, Tensor
+from qnn_ep.lowering.calc import Calc
+from qnn_ep.passes.legalize import is_plain, on_cpu, on_htp, rule
+from qnn_ep.qnn.graph import Node
+
+# Both a number in this range and its reciprocal are normal in half precision.
+_LEAST, _MOST = 2.0**-14, 2.0**14
+# Past these, exp is 0 or too large for half precision.
+_EXP_RANGE = (-20, 12)
+# No number of half precision has a power of up to this that underflows float32.
+_SAFE_EXPONENT = 5
+
+
+def _on_floats(node: Node) -> bool:
+    return node.output.is_float and is_plain(node)
+
+
+@rule(Op.ElementWiseExp, when=on_htp, quirk="Exp of a number below -88 can be 131008.")
+def exp_underflow(b: Emitter, node: Node) -> Tensor | None:
+    if not _on_floats(node):
+        return None
+    return b.emit(Op.BoundedExp, Calc(b).clip(node.inputs[0], *_EXP_RANGE))
+
+
+@rule(
+    Op.ElementWisePower, when=on_htp,
+    quirk="A power that underflows float32 can be 131008, and 0 to the power 0 is 0.",
+)  # fmt: skip
+def power_underflow(b: Emitter, node: Node) -> Tensor | None:
+    c, (x, y) = Calc(b), node.inputs
+    if not _on_floats(node):
+        return None
+    if y.is_constant and y.value.all() and np.abs(y.value).max() <= _SAFE_EXPONENT:
+        return None
+    logarithm = c.mul(c.log(c.max(c.abs(x), 2.0**-24)), c.clip(y, -2048, 2048))
+    result = c.where(c.less(logarithm, _EXP_RANGE[0]), 0, b.emit(Op.BoundedPower, x, y))
+    return c.where(c.equal(y, 0), 1, result)
+
+
+@rule(Op.ElementWiseAtan, when=on_htp, quirk="Atan of a number beyond 32768 is 131008.")
+def atan_overflow(b: Emitter, node: Node) -> Tensor | None:
+    if not _on_floats(node):
+        return None
+    return b.emit(Op.BoundedAtan, Calc(b).clip(node.inputs[0], -_MOST, _MOST))
+
+
+@rule(
+    Op.ElementWiseCos, Op.ElementWiseSin, when=on_htp,
+    quirk="The error of Sin and Cos grows with the angle, to 0.2 at 355.",
+)  # fmt: skip
+def large_angles(b: Emitter, node: Node) -> Tensor | None:
+    if not _on_floats(node):
+        return None
+    angle, _ = Calc(b).without_periods(node.inputs[0], math.tau)
+    return b.emit(Op.BoundedSin if node.op is Op.ElementWiseSin else Op.BoundedCos, angle)
+
+
+@rule(
+    Op.ElementWiseDivide, when=on_htp,
+    quirk="Division by more than 16384 gives 0, and by less than 0.000015 too little.",
+)  # fmt: skip
+def divisor_range(b: Emitter, node: Node) -> Tensor | None:
+    """Scales the divisor, and then the quotient, by a power of two."""
+    c, (x, y) = Calc(b), node.inputs
+    if not _on_floats(node):
+        return None
+    if y.is_constant:
+        sizes = np.abs(y.value.astype(np.float64))
+        if ((sizes == 0) | ((sizes >= _LEAST) & (sizes <= _MOST))).all():
+            return None
+        with np.errstate(divide="ignore"):
+            root = np.minimum(sizes**-0.5, _MOST)
+        return c.mul(c.mul(x, root), np.copysign(root, y.value))
+    size = c.abs(y)
+    one = b.scalar(1, like=y)
+    scale = c.where(c.less(size, _LEAST), 1024, c.where(c.less(size, _MOST), one, 1 / 8))
+    return c.mul(c.bounded_div(x, c.mul(y, scale)), scale)
+
+
+@rule(
+    Op.ElementWiseDivide, when=on_htp,
+    quirk="Integer division by a constant power of two rounds down, not towards zero.",
+)  # fmt: skip
+def division_as_shift(b: Emitter, node: Node) -> Tensor | None:
+    c, (x, y) = Calc(b), node.inputs
+    if x.dtype.kind != "i" or not is_plain(node) or not y.is_constant or y.size > 1:
+        return None
+    divisor = y.value.item()
+    return c.sub(0, c.div(x, -y.value)) if divisor > 1 and divisor.bit_count() == 1 else None
+
+
+@rule(Op.ElementWiseMod, when=on_cpu, quirk="Mod rounds integers to float32.")
+def integer_modulo(b: Emitter, node: Node) -> Tensor | None:
+    c, (x, y) = Calc(b), node.inputs
+    if x.is_float or not is_plain(node):
+        return None
+    rest = c.sub(x, c.mul(c.div(x, y), y))
+    return c.where(c.less(c.mul(c.sign(rest), c.sign(y)), 0), c.add(rest, y), rest)
+
+
+@rule(
+    Op.Prelu, when=on_cpu, quirk="Prelu repeats its slopes in order, and does not broadcast them."
+)
+def prelu_broadcast(b: Emitter, node: Node) -> Tensor | None:
+    c, (x, slope) = Calc(b), node.inputs
+    varying = next((slope.shape[i:] for i, size in enumerate(slope.shape) if size > 1), ())
+    if x.shape[x.rank - len(varying) :] == varying:
+        return None
+    if not is_plain(node):
+        return b.emit_into(Op.Prelu, [x, b.broadcast_to(slope, x.shape)], node.outputs)[0]
+    return c.add(c.max(x, 0), c.mul(c.min(x, 0), slope))

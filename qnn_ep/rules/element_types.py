@@ -1,0 +1,115 @@
+"""Ops that a backend lacks for some type of element, and casts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qnn_ep.lowering import Emitter, Op, Tensor, require
+from qnn_ep.lowering.calc import Calc
+from qnn_ep.passes.legalize import is_plain, on_cpu, on_htp, rule
+from qnn_ep.qnn.graph import Node
+from qnn_ep.qnn.tensor import BOOL, FLOAT16, FLOAT32, INT32, DType
+
+
+def _computed_in(b: Emitter, node: Node, own: DType, wide: DType, start: int = 0) -> list[Tensor]:
+    """The node with `wide` in place of `own`, in its inputs from `start` on and in its outputs."""
+    inputs = [
+        b.cast(x, wide) if i >= start and x.dtype == own else x for i, x in enumerate(node.inputs)
+    ]
+    outputs = [
+        Tensor(y.shape, wide) if y.dtype == own and not node.op.predicate else y
+        for y in node.outputs
+    ]
+    b.emit_into(node.op, inputs, outputs, **node.params)
+    return [b.cast(new, old.dtype) for new, old in zip(outputs, node.outputs, strict=True)]
+
+
+def is_integer(x: Tensor) -> bool:
+    return x.dtype.kind in "iu" and not x.encoding
+
+
+@rule(when=on_cpu)
+def float16_as_float32(b: Emitter, node: Node) -> list[Tensor] | None:
+    if node.op is Op.Cast or all(x.dtype != FLOAT16 for x in (*node.inputs, *node.outputs)):
+        return None
+    return _computed_in(b, node, FLOAT16, FLOAT32)
+
+
+@rule(
+    Op.ElementWiseEqual, Op.ElementWiseNotEqual, Op.ElementWiseSelect,
+    Op.Gather, Op.GatherElements, Op.GatherNd, Op.StridedSlice,
+)  # fmt: skip
+def booleans_as_integers(b: Emitter, node: Node) -> list[Tensor] | None:
+    start = int(node.op is Op.ElementWiseSelect)
+    return _computed_in(b, node, BOOL, INT32, start) if node.inputs[start].dtype == BOOL else None
+
+
+@rule(Op.ElementWiseNeg, Op.ElementWiseSign, Op.Relu)
+def signs_of_integers(b: Emitter, node: Node) -> Tensor | None:
+    c, x = Calc(b), node.inputs[0]
+    if not is_integer(x):
+        return None
+    if node.op is Op.ElementWiseSign:
+        return c.clip(x, 0 if x.dtype.kind == "u" else -1, 1)
+    return c.max(x, 0) if node.op is Op.Relu else c.sub(0, x)
+
+
+@rule(Op.ReduceMax, when=on_cpu)
+def integer_maximum_as_minimum(b: Emitter, node: Node) -> Tensor | None:
+    if not is_integer(node.inputs[0]):
+        return None
+    c, y = Calc(b), node.output
+    flipped = c.sub(-1, b.cast(node.inputs[0], INT32))
+    return b.cast(c.sub(-1, b.emit(Op.ReduceMin, flipped, shape=y.shape, **node.params)), y.dtype)
+
+
+@rule(Op.ReduceProd)
+def product_by_halves(b: Emitter, node: Node) -> Tensor | None:
+    c, x = Calc(b), node.inputs[0]
+    if x.is_float and not b.target.is_htp:
+        return None
+    require(not x.encoding, "a partial product has no encoding")
+    for axis in node.params["axes"]:
+        while (size := x.shape[axis]) > 1:
+            half = size // 2
+            pairs = c.mul(b.slice(x, axis, 0, half), b.slice(x, axis, half, 2 * half))
+            x = b.concat([pairs, b.slice(x, axis, 2 * half, size)], axis)
+    return b.reshape(x, node.output.shape)
+
+
+@rule(Op.Cast)
+def cast_within_stored_type(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+    x, y = node.inputs[0], node.output
+    narrow = is_integer(y) and y.dtype.itemsize < 4 and not y.pinned and not x.encoding
+    if narrow and not np.can_cast(x.dtype, y.dtype):
+        return _wrapped(b, b.cast(x, INT32), y)
+    if x.stored_dtype != y.stored_dtype or x.encoding != y.encoding:
+        return None
+    return b.emit_into(Op.Reshape, [x], [y])
+
+
+def _wrapped(b: Emitter, x: Tensor, y: Tensor) -> Sequence[Tensor]:
+    c, period = Calc(b), 1 << 8 * y.dtype.itemsize
+    if y.dtype.kind == "u":
+        return b.emit_into(Op.Reshape, [c.mod(x, period)], [y])
+    low = c.mod(x, period)
+    signed = c.where(c.less(low, period // 2), low, c.sub(low, period))
+    return b.emit_into(Op.Reshape, [signed], [y])
+
+
+@rule(Op.Cast, when=on_htp, quirk="A cast to bool gives false for every number below 1.")
+def cast_to_bool(b: Emitter, node: Node) -> Tensor | None:
+    x = node.inputs[0]
+    if node.output.dtype != BOOL or x.dtype == BOOL or not is_plain(node):
+        return None
+    return Calc(b).differ(x, 0)
+
+
+@rule(
+    Op.IsInf, Op.IsNan, when=on_htp,
+    quirk="In float32, NaN, infinity and all numbers beyond 65504 look the same. Declined.",
+)  # fmt: skip
+def non_finite_float32(b: Emitter, node: Node) -> None:
+    require(node.inputs[0].dtype == FLOAT16, "HTP cannot tell NaN from infinity in float32")

@@ -1,0 +1,154 @@
+"""Faults in the backends' gathers, scatters, sums and searches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from qnn_ep.builders.indexing import element_positions, gather_at
+from qnn_ep.lowering import Emitter, Op, Tensor, require
+from qnn_ep.lowering.calc import Calc
+from qnn_ep.passes.legalize import on_htp, rule
+from qnn_ep.qnn.graph import Node
+from qnn_ep.qnn.tensor import INT32
+from qnn_ep.rules.element_types import is_integer
+
+_SHORT_INDEX = 2**15
+_EXACT_IN_FLOAT32 = 2**24
+# Up to these lengths, HTP's running sum is good enough for floats, and exact for integers.
+_FLOAT_RUN, _INTEGER_RUN = 64, 1024
+_PAIRS = 1 << 22
+
+
+@rule(
+    Op.Gather, when=on_htp,
+    quirk="Gather of floats by run-time indices, on the last axis but one, picks wrong elements.",
+)  # fmt: skip
+def gather_on_width(b: Emitter, node: Node) -> Tensor | None:
+    (x, indices), axis, y = node.inputs, node.params["axis"], node.output
+    if indices.is_constant or is_integer(x) or axis != x.rank - 2 or axis == 0:
+        return None
+    outer, (size, inner) = prod(x.shape[:axis]), x.shape[axis:]
+    inputs = [b.reshape(x, (outer, size, 1, inner)), b.reshape(indices, (-1,))]
+    picked = b.emit_into(Op.Gather, inputs, [y.like((outer, indices.size, 1, inner))], axis=1)
+    return b.reshape(picked[0], y.shape)
+
+
+@rule(Op.GatherElements, when=on_htp, quirk="GatherElements keeps only 16 bits of an index.")
+def long_gather_elements(b: Emitter, node: Node) -> Tensor | None:
+    (x, indices), axis = node.inputs, node.params["axis"]
+    if x.shape[axis] <= _SHORT_INDEX:
+        return None
+    require(x.encoding == node.output.encoding, "a gather cannot change the encoding")
+    positions = b.reshape(element_positions(b, indices, x.shape, axis), (-1,))
+    return b.reshape(gather_at(b, b.reshape(x, (-1, 1)), positions), indices.shape)
+
+
+@rule(
+    Op.Argmax, Op.Argmin, when=on_htp,
+    quirk="Argmax rounds integers to float32, and on a long axis it gives a wrong position.",
+)  # fmt: skip
+def arg_extreme(b: Emitter, node: Node) -> Tensor | None:
+    c, x, axis, y = Calc(b), node.inputs[0], node.params["axis"], node.output
+    size = x.shape[axis]
+    if size <= _SHORT_INDEX and not is_integer(x):
+        return None
+    extreme = c.reduce(Op.ReduceMax if node.op is Op.Argmax else Op.ReduceMin, x, axis)
+    candidates = c.where(c.equal(x, extreme), c.iota(size, x.rank - 1 - axis), size - 1)
+    return b.cast(b.reshape(c.reduce(Op.ReduceMin, candidates, axis), y.shape), y.dtype)
+
+
+@rule(Op.ReduceSum, when=on_htp, quirk="ReduceSum rounds integers to float32.")
+def integer_sum(b: Emitter, node: Node) -> Tensor | None:
+    x = node.inputs[0]
+    if not is_integer(x):
+        return None
+    for axis in node.params["axes"]:
+        while (size := x.shape[axis]) > _INTEGER_RUN:
+            half = size // 2
+            pairs = Calc(b).add(b.slice(x, axis, 0, half), b.slice(x, axis, half, 2 * half))
+            x = b.concat([pairs, b.slice(x, axis, 2 * half, size)], axis)
+        sums = b.emit(Op.CumulativeSum, x, axis=axis, exclusive=False, reverse=False)
+        x = b.slice(sums, axis, -1, None)
+    return b.reshape(x, node.output.shape)
+
+
+@rule(
+    Op.CumulativeSum, when=on_htp,
+    quirk="A running sum of floats is kept in half precision, and stalls. "
+    "A long one of integers is rounded to float32.",
+)  # fmt: skip
+def long_running_sum(b: Emitter, node: Node) -> Tensor | None:
+    x, axis = node.inputs[0], node.params["axis"]
+    if x.shape[axis] <= (_INTEGER_RUN if is_integer(x) else _FLOAT_RUN):
+        return None
+    require(not x.encoding, "a partial sum has no encoding")
+    plain = not (node.params.get("exclusive") or node.params.get("reverse"))
+    require(plain, "HTP's exclusive and reverse sums are not exact")
+    return Calc(b).scan(Op.ElementWiseAdd, x, axis, 0)
+
+
+@rule(Op.ScatterNd, when=on_htp, quirk="ScatterNd with a reduction rounds integers to float32.")
+def integer_scatter(b: Emitter, node: Node) -> Tensor | None:
+    (x, indices, updates), reduction = node.inputs, node.params.get("reduction")
+    if not reduction or not is_integer(x):
+        return None
+    require(x.rank == indices.rank == 2 and indices.shape[1] == 1, "it must scatter whole rows")
+    positions = b.broadcast_to(indices, updates.shape)
+    return b.emit(
+        Op.ScatterElements, x, positions, updates, shape=x.shape, axis=0, reduction=reduction
+    )
+
+
+@rule(
+    Op.TopK,
+    quirk="TopK returns equal elements in any order, and on HTP rounds integers to float32.",
+)
+def top_k_order(b: Emitter, node: Node) -> Sequence[Tensor]:
+    """Sorts a second time, by keys that are all different."""
+    c, x, k, largest = Calc(b), node.inputs[0], node.params["k"], node.params.get("largest", True)
+    require(x.rank == 2, "TopK must be on the rows of a matrix")
+    values = None
+    if is_integer(x) and b.target.is_htp:
+        places = _places_by_counting(c, x, largest)
+    else:
+        values, found = _unordered(b, x, k, largest, node.output)
+        places = _places_among(c, x, values, found)
+    keys = c.sub(0, places)
+    _, order = _unordered(b, keys, k, True, keys)
+    values = values or b.emit(Op.GatherElements, x, order, shape=order.shape, axis=1)
+    return values, b.cast(order, node.outputs[1].dtype)
+
+
+def _unordered(b: Emitter, x: Tensor, k: int, largest: bool, like: Tensor) -> Sequence[Tensor]:
+    outputs = [like.like((x.shape[0], k)), Tensor((x.shape[0], k), INT32)]
+    return b.emit_into(Op.UnorderedTopK, [x], outputs, k=k, largest=largest)
+
+
+def _places_among(c: Calc, x: Tensor, values: Tensor, found: Tensor) -> Tensor:
+    """Numbers in the order of a stable sort, for the elements that are among `values`."""
+    b, size, k = c.b, x.shape[1], values.shape[1]
+    exact = _EXACT_IN_FLOAT32 if b.target.is_htp else 2**31
+    require((k + 2) * size <= exact, "TopK is too large to put equal elements in order")
+    steps = b.cast(c.differ(b.slice(values, 1, 1, k), b.slice(values, 1, 0, k - 1)), INT32)
+    steps = b.concat([b.full((x.shape[0], 1), 0, INT32), steps], 1)
+    levels = b.onnx.CumSum(steps, 1)
+    positions = b.reshape(element_positions(b, found, x.shape, 1), (-1, 1))
+    rest = b.full((x.size, 1), k + 1, INT32)
+    spread = b.emit(Op.ScatterNd, rest, positions, b.reshape(levels, (-1, 1)), shape=rest.shape)
+    # Elements equal to the last value may have been left out.
+    levels = c.where(c.equal(x, b.slice(values, 1, k - 1, k)), k, b.reshape(spread, x.shape))
+    return c.add(c.mul(levels, size), c.iota(size))
+
+
+def _places_by_counting(c: Calc, x: Tensor, largest: bool) -> Tensor:
+    """Each element's place in a stable sort: the number of those that come before it."""
+    b, size = c.b, x.shape[1]
+    require(x.size * size <= _PAIRS, "HTP rounds integers in TopK, and there are too many to count")
+    own, other = b.unsqueeze(x, 2), b.unsqueeze(x, 1)
+    beaten = c.less(own, other) if largest else c.greater(own, other)
+    earlier = b.constant(np.tri(size, k=-1, dtype=bool))
+    ahead = b.cast(c.either(beaten, c.both(c.equal(own, other), earlier)), INT32)
+    return b.reshape(c.reduce(Op.ReduceSum, ahead, 2), x.shape)
