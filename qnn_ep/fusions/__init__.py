@@ -1,5 +1,7 @@
 """What `passes.fuse` looks for. Importing the package registers every pattern."""
 
-from qnn_ep.fusions import activation, normalization
+import importlib
+import pkgutil
 
-__all__ = ["activation", "normalization"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

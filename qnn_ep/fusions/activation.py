@@ -2,24 +2,74 @@
 
 from __future__ import annotations
 
-from math import sqrt
+from math import pi, sqrt
 
 from qnn_ep.passes.fuse import Match, OneOf, Operand, fusion
 from qnn_ep.passes.fuse import Pattern as P
 from qnn_ep.source import SourceNode
 
 
-def _half_x_times(factor: Operand) -> tuple[P, ...]:
+def _scaled(x: Operand, factor: float) -> tuple[P, P]:
+    return P("Mul", x, factor), P("Div", x, 1 / factor)
+
+
+def _x_times(gate: Operand, factor: float) -> tuple[P, ...]:
+    """The product of x, a gate and a number, in any order."""
     return (
-        P("Mul", P("Mul", "x", factor), 0.5),
-        P("Mul", P("Mul", "x", 0.5), factor),
-        P("Mul", "x", P("Mul", factor, 0.5)),
+        *_scaled(P("Mul", "x", gate), factor),
+        P("Mul", OneOf(*_scaled("x", factor)), gate),
+        P("Mul", "x", OneOf(*_scaled(gate, factor))),
     )
 
 
-_ERF = P("Erf", OneOf(P("Div", "x", sqrt(2)), P("Mul", "x", sqrt(0.5))))
+def _activation(match: Match, op: str, **attributes: str) -> list[SourceNode] | None:
+    if not match.is_plain("x"):
+        return None
+    return [SourceNode(op, (match["x"],), match.root.outputs, attributes)]
 
 
-@fusion(*_half_x_times(P("Add", _ERF, 1.0)))
-def gelu(match: Match) -> list[SourceNode]:
-    return [SourceNode("Gelu", (match["x"],), match.root.outputs)]
+@fusion(*_x_times(P("Add", P("Erf", OneOf(*_scaled("x", sqrt(0.5)))), 1.0), 0.5))
+def gelu(match: Match) -> list[SourceNode] | None:
+    return _activation(match, "Gelu")
+
+
+_CUBIC, _SLOPE = 0.044715, sqrt(2 / pi)
+_SQUARE = OneOf(P("Mul", "x", "x"), P("Pow", "x", 2.0))
+_SQUARE_TERM = OneOf(P("Mul", _SQUARE, _CUBIC), P("Mul", P("Mul", "x", _CUBIC), "x"))
+_CUBE_TERM = OneOf(
+    P("Mul", OneOf(P("Pow", "x", 3.0), P("Mul", _SQUARE, "x")), _CUBIC), P("Mul", _SQUARE_TERM, "x")
+)
+_POLYNOMIAL = OneOf(
+    P("Mul", P("Add", "x", _CUBE_TERM), _SLOPE), *_x_times(P("Add", _SQUARE_TERM, 1.0), _SLOPE)
+)
+
+
+@fusion(*_x_times(P("Add", P("Tanh", _POLYNOMIAL), 1.0), 0.5))
+def tanh_gelu(match: Match) -> list[SourceNode] | None:
+    """Spelled out, its cube overflows half precision from 40 up."""
+    return _activation(match, "Gelu", approximate="tanh")
+
+
+_SHIFTED = P("Add", "x", 3.0)
+_RELU6 = OneOf(P("Clip", _SHIFTED, 0.0, 6.0), P("Clip", _SHIFTED, min=0.0, max=6.0))
+
+
+@fusion(P("Mul", "x", P("HardSigmoid", "x", alpha=1 / 6, beta=0.5)), *_x_times(_RELU6, 1 / 6))
+def hard_swish(match: Match) -> list[SourceNode] | None:
+    return _activation(match, "HardSwish")
+
+
+@fusion(P("Softmax", OneOf(P("Mul", "x", "factor"), P("Div", "x", "divisor"))))
+def scaled_softmax(match: Match) -> list[SourceNode] | None:
+    number = match.number("factor" if "factor" in match else "divisor", beside="x")
+    # The backend subtracts the largest element before it scales, so the scale must be positive.
+    if number is None or not 2**-10 <= number <= 2**10:
+        return None
+    legacy = match.root.version < 13
+    return match.fused(
+        "ScaledSoftmax",
+        "x",
+        beta=number if "factor" in match else 1 / number,
+        axis=match.root.attributes.get("axis", 1 if legacy else -1),
+        with_later_axes=legacy,
+    )

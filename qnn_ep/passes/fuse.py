@@ -4,27 +4,45 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from qnn_ep.lowering.fused import FUSED
 from qnn_ep.passes.unit import Unit
 from qnn_ep.qnn.tensor import Array
 from qnn_ep.source import SourceGraph, SourceNode
 
-_COMMUTATIVE = ("Add", "Mul")
+_COMMUTATIVE = ("Add", "Max", "Mul")
 
 
 class Pattern:
     """A node of type `op`, whose first output is bound to `name`, if one is given.
 
     An operand is another pattern, a string that binds any value (the same one wherever it
-    recurs), or a number that matches a constant of one element.
+    recurs), or a number that matches a constant of one element. `...` stands for any further
+    operands. The other keywords are attributes that the node must have.
     """
 
-    def __init__(self, op: str, *operands: Operand, name: str = "") -> None:
-        self.op, self.operands, self.name = op, operands, name
+    def __init__(
+        self, op: str, *operands: Operand | EllipsisType, name: str = "", **attributes: float
+    ) -> None:
+        self.op, self.name, self.attributes = op, name, attributes
+        self.operands = tuple(x for x in operands if not isinstance(x, EllipsisType))
+        self.is_open = len(self.operands) < len(operands)
+
+    def fits(self, node: SourceNode) -> bool:
+        """Whether the node matches, apart from what its operands are."""
+        spare = node.inputs[len(self.operands) :]
+        return (
+            node.op == self.op
+            and node.domain in ("", "com.microsoft")
+            and len(node.inputs) >= len(self.operands)
+            and (self.is_open or not any(spare))
+            and all(_is_near(node.attributes.get(k), v) for k, v in self.attributes.items())
+        )
 
 
 class OneOf:
@@ -41,6 +59,10 @@ class Match:
     root: SourceNode
     names: dict[str, str]
     nodes: tuple[SourceNode, ...]
+    number_rank: int = 0  # The highest rank of a constant that matched a number.
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
 
     def __getitem__(self, name: str) -> str:
         """The ONNX name of a bound value."""
@@ -55,6 +77,24 @@ class Match:
     def rank(self, name: str) -> int | None:
         shape = self.graph.values[self.names[name]].shape
         return None if shape is None else len(shape)
+
+    def number(self, name: str, *, beside: str) -> float | None:
+        """A constant of one element, unless it would add axes to the value `beside`."""
+        shape = self.graph.values[self.names[name]].shape if self.names[name] else None
+        if shape is None or set(shape) - {1} or len(shape) > (self.rank(beside) or 0):
+            return None
+        constant = self.constant(name)
+        return None if constant is None else float(constant.item())
+
+    def is_plain(self, name: str) -> bool:
+        """Whether a value is float, and no constant that matched a number adds axes to it."""
+        dtype = self.graph.values[self.names[name]].dtype
+        return bool(dtype and dtype.kind == "f") and self.number_rank <= (self.rank(name) or 0)
+
+    def fused(self, op: str, *inputs: str, **attributes: Any) -> list[SourceNode]:
+        """One node of our own domain that makes the root's outputs. Unbound inputs are absent."""
+        names = tuple(self.names.get(name, "") for name in inputs)
+        return [SourceNode(op, names, self.root.outputs, attributes, FUSED)]
 
 
 # Returns the nodes that compute the root's outputs, or None to pass.
@@ -116,19 +156,17 @@ def _is_closed(match: Match) -> bool:
 def _bind(match: Match, name: str, value: str, *nodes: SourceNode) -> Match | None:
     if name and match.names.get(name, value) != value:
         return None
-    return Match(match.graph, match.root, {**match.names, name: value}, match.nodes + nodes)
+    return replace(match, names={**match.names, name: value}, nodes=match.nodes + nodes)
 
 
 def _match(operand: Operand, value: str, match: Match) -> Iterator[Match]:
     if isinstance(operand, Pattern):
         node = match.graph.producers.get(value)
-        if node is None or node.op != operand.op or node.domain not in ("", "com.microsoft"):
-            return
-        if len(node.inputs) != len(operand.operands) or node.outputs[0] != value:
+        if node is None or node.outputs[0] != value or not operand.fits(node):
             return
         if bound := _bind(match, operand.name, value, node):
             yield from _match_all(operand.operands, node.inputs, bound)
-            if node.op in _COMMUTATIVE:
+            if node.op in _COMMUTATIVE and len(operand.operands) == 2:
                 yield from _match_all(operand.operands, node.inputs[::-1], bound)
     elif isinstance(operand, OneOf):
         for choice in operand.choices:
@@ -136,8 +174,10 @@ def _match(operand: Operand, value: str, match: Match) -> Iterator[Match]:
     elif isinstance(operand, str):
         if bound := _bind(match, operand, value):
             yield bound
-    elif _is_number(match.graph, value, operand):
-        yield match
+    elif value and (shape := match.graph.values[value].shape) is not None and set(shape) <= {1}:
+        constant = match.graph.constant(value)
+        if constant is not None and _is_near(constant.item(), operand):
+            yield replace(match, number_rank=max(match.number_rank, len(shape)))
 
 
 def _match_all(operands: Sequence[Operand], values: Sequence[str], match: Match) -> Iterator[Match]:
@@ -148,9 +188,7 @@ def _match_all(operands: Sequence[Operand], values: Sequence[str], match: Match)
         yield from _match_all(operands[1:], values[1:], partial)
 
 
-def _is_number(graph: SourceGraph, name: str, number: float) -> bool:
-    if not name or graph.values[name].shape not in ((), (1,)):
-        return False
-    constant = graph.constant(name)
-    # Loose enough for a constant that was rounded to half precision.
-    return constant is not None and bool(np.abs(constant.item() - number) <= 5e-4 * abs(number))
+def _is_near(found: float | None, number: float) -> bool:
+    """A number that half precision cannot hold matches its roundings; any other, only itself."""
+    tolerance = 0 if float(np.float16(number)) == number else 5e-4 * abs(number)
+    return found is not None and abs(found - number) <= tolerance

@@ -1,0 +1,38 @@
+"""Weighted sums of elements along one axis, with positions and weights that are known now."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qnn_ep.lowering.emitter import Emitter
+from qnn_ep.lowering.maths import around, multiply, reduced, resized
+from qnn_ep.qnn.ops import Op
+from qnn_ep.qnn.tensor import Array, Tensor
+
+# Up to this size, a dense matrix is faster than gathering, and sums in more than half precision.
+_DENSE_ELEMENTS = 1 << 20
+
+
+def gather_taps(b: Emitter, x: Tensor, axis: int, positions: Array) -> Tensor:
+    """For positions [output, tap]: [before the axis, output, tap, after the axis]."""
+    flat = b.take(around(b, x, axis), positions.reshape(-1), 1)
+    return b.reshape(flat, (flat.shape[0], *positions.shape, flat.shape[2]))
+
+
+def weighted_taps(b: Emitter, x: Tensor, axis: int, positions: Array, weights: Array) -> Tensor:
+    """`y[i] = sum(x[positions[i]] * weights[i])`. A position out of range reads the edge."""
+    size, count = x.shape[axis], len(positions)
+    positions = positions.clip(0, size - 1)
+    shape = resized(x.shape, axis, count)
+    if np.all(np.count_nonzero(weights, axis=1) == 1) and np.all(weights.sum(axis=1) == 1):
+        chosen = positions[weights != 0]
+        if np.array_equal(chosen, np.arange(size)):
+            return x
+        return b.reshape(gather_taps(b, x, axis, chosen[:, None]), shape)
+    if size * count > _DENSE_ELEMENTS:
+        terms = multiply(b, gather_taps(b, x, axis, positions), weights[..., None])
+        return b.reshape(reduced(b, Op.ReduceSum, terms, [2]), shape)
+    matrix = np.zeros((size, count))
+    np.add.at(matrix, (positions, np.arange(count)[:, None]), weights)
+    rows = b.moveaxis(around(b, x, axis), 1, 2)
+    return b.reshape(b.moveaxis(b.onnx.MatMul(rows, b.constant(matrix, x.dtype)), 2, 1), shape)

@@ -1,0 +1,110 @@
+"""Constants that HTP's half precision cannot hold: rescaled, clamped where harmless, or declined.
+
+Masks have been brought into range before, by `fusions.masks`, which can see what reads them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qnn_ep.lowering import Emitter, Op, Tensor, Unsupported, require
+from qnn_ep.passes.legalize import on_htp, rule
+from qnn_ep.qnn.graph import Node
+from qnn_ep.qnn.tensor import HALF_MAX
+
+_SMALLEST_NORMAL = 2.0**-14
+# Larger weights and embedding tables are not read an extra time just to be checked.
+_CHECKED_WEIGHTS = 1 << 20
+_PRODUCTS = (
+    Op.Conv2d, Op.Conv3d, Op.DepthWiseConv2d, Op.FullyConnected, Op.MatMul,
+    Op.TransposeConv2d, Op.TransposeConv3d,
+)  # fmt: skip
+_ORDERINGS = (
+    Op.ElementWiseGreater, Op.ElementWiseGreaterEqual, Op.ElementWiseLess, Op.ElementWiseLessEqual,
+)  # fmt: skip
+
+
+def _bounds(x: Tensor, node: Node) -> tuple[float, float]:
+    """The least and the greatest element of a float constant, with zero. NaN if it has a NaN."""
+    is_table = node.op in _PRODUCTS or node.op is Op.Gather
+    if not (x.is_constant and x.is_float) or (is_table and x.size > _CHECKED_WEIGHTS):
+        return 0.0, 0.0
+    value = x.value
+    return float(value.min(initial=0)), float(value.max(initial=0))
+
+
+def _peak(x: Tensor, node: Node) -> float:
+    return max(map(abs, _bounds(x, node)))
+
+
+def _underflows(x: Tensor, node: Node) -> bool:
+    """Whether rounding costs even the largest element more than it costs a normal number."""
+    peak = _peak(x, node)
+    if not 0 < peak < _SMALLEST_NORMAL:
+        return False
+    return bool(np.abs(x.value.astype(np.float16) - x.value).max() > peak * 2**-11)
+
+
+@rule(when=on_htp)
+def constants_fit_half_precision(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+    if node.op is Op.Pad and node.output.is_float:
+        value = node.params.get("pad_constant_value", 0)
+        require(abs(value) <= HALF_MAX, _beyond_range(value))
+    for x in node.inputs:
+        low, high = _bounds(x, node)
+        if low >= -HALF_MAX and high <= HALF_MAX:
+            continue
+        require(not np.isnan(low), "a constant holds NaN, which HTP does not have")
+        if node.op in (Op.ElementWiseEqual, Op.ElementWiseNotEqual) and x.size == 1:
+            return _equals_infinity(b, node, x)
+        harmless = (
+            node.op in _ORDERINGS
+            or (node.op is Op.ElementWiseMaximum and high <= HALF_MAX)
+            or (node.op is Op.ElementWiseMinimum and low >= -HALF_MAX)
+        )
+        require(harmless, _beyond_range(max(low, high, key=abs)))
+        clamped = b.constant(x.value.clip(-HALF_MAX, HALF_MAX))
+        inputs = [clamped if other is x else other for other in node.inputs]
+        return b.emit_into(node.op, inputs, node.outputs, **node.params)
+    return None
+
+
+def _beyond_range(value: float) -> str:
+    return f"the constant {value:.3g} is beyond the range of HTP's half precision"
+
+
+def _equals_infinity(b: Emitter, node: Node, constant: Tensor) -> Sequence[Tensor]:
+    """Masks are compared with their fill value. On HTP they are at, or past, the largest half."""
+    other, value = node.inputs[node.inputs[0] is constant], constant.value.item()
+    if abs(value) < 1e8:
+        raise Unsupported(_beyond_range(value))
+    if node.op is Op.ElementWiseEqual:
+        op = Op.ElementWiseGreaterEqual if value > 0 else Op.ElementWiseLessEqual
+    else:
+        op = Op.ElementWiseLess if value > 0 else Op.ElementWiseGreater
+    edge = b.constant(constant.value.clip(-HALF_MAX, HALF_MAX))
+    return b.emit_into(op, [other, edge], node.outputs)
+
+
+@rule(Op.ElementWiseMultiply, when=on_htp)
+def tiny_factor(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+    """Two factors that half precision holds stand in for one that it does not."""
+    for x, factor in (node.inputs, node.inputs[::-1]):
+        if _underflows(factor, node):
+            require(_peak(factor, node) >= _SMALLEST_NORMAL**2, _below_range(factor, node))
+            y = b.emit(node.op, x, b.constant(factor.value / _SMALLEST_NORMAL))
+            return b.emit_into(node.op, [y, b.scalar(_SMALLEST_NORMAL, like=y)], node.outputs)
+    return None
+
+
+@rule(*_PRODUCTS, Op.ElementWiseDivide, when=on_htp)
+def tiny_weights(b: Emitter, node: Node) -> None:
+    for x in node.inputs[:2]:
+        if _underflows(x, node):
+            raise Unsupported(_below_range(x, node))
+
+
+def _below_range(x: Tensor, node: Node) -> str:
+    return f"a constant of at most {_peak(x, node):.3g} underflows HTP's half precision"

@@ -1,0 +1,17 @@
+"""Normalizations that a backend rejects or miscomputes."""
+
+from __future__ import annotations
+
+from qnn_ep.lowering import Emitter, Op, Tensor, require
+from qnn_ep.lowering.maths import add, multiply, power, reduced
+from qnn_ep.passes.legalize import on_cpu, rule
+from qnn_ep.qnn.graph import Node
+
+
+@rule(Op.RmsNorm, when=on_cpu, quirk="RmsNorm adds its epsilon after the square root.")
+def rms_norm_epsilon(b: Emitter, node: Node) -> Tensor:
+    x, scale, *bias = node.inputs
+    require(x.is_float, "the CPU backend has no correct quantized RmsNorm")
+    mean = reduced(b, Op.ReduceMean, power(b, x, 2), node.params["axes"])
+    inverse = b.emit(Op.ElementWiseRsqrt, add(b, mean, node.params["epsilon"]))
+    return add(b, multiply(b, multiply(b, x, inverse), scale), next(iter(bias), None))
