@@ -6,7 +6,15 @@
 
 #include "replay/data.h"
 
-enum { SIGNED, UNSIGNED, FLOATING, SIGNED_FIXED, UNSIGNED_FIXED, BOOLEAN, STRING };
+enum {
+  FAMILY_SIGNED,
+  FAMILY_UNSIGNED,
+  FAMILY_FLOATING,
+  FAMILY_SIGNED_FIXED,
+  FAMILY_UNSIGNED_FIXED,
+  FAMILY_BOOLEAN,
+  FAMILY_STRING
+};
 
 /* How to read a buffer as real numbers. */
 typedef struct {
@@ -14,14 +22,15 @@ typedef struct {
   double scale, offset;
 } Format;
 
-static const Format DOUBLES = {FLOATING, 8, 1, 0};
+static const Format DOUBLES = {FAMILY_FLOATING, 8, 1, 0};
 
 static Format format_of(const Tensor* tensor) {
   const uint32_t bits = (tensor->data_type >> 4 & 15) * 10 + (tensor->data_type & 15);
   Format format = {tensor->data_type >> 8, bits / 8, 1, 0};
   if (bits != 16 && bits != 32 && bits != 64) format.bytes = 1;
   const Quantization* q = tensor->quantization;
-  if (q && q->scale != 0 && (format.family == SIGNED_FIXED || format.family == UNSIGNED_FIXED)) {
+  if (q && q->scale != 0 &&
+      (format.family == FAMILY_SIGNED_FIXED || format.family == FAMILY_UNSIGNED_FIXED)) {
     format.scale = q->scale;
     format.offset = q->offset;
   }
@@ -37,7 +46,7 @@ static double from_half(uint64_t bits) {
 
 static double value_at(const void* bytes, Format format, uint64_t index) {
   const uint64_t bits = load_word((const uint8_t*)bytes + index * format.bytes, format.bytes);
-  if (format.family == FLOATING) {
+  if (format.family == FAMILY_FLOATING) {
     float single;
     double wide;
     memcpy(&single, &bits, sizeof single);
@@ -45,7 +54,7 @@ static double value_at(const void* bytes, Format format, uint64_t index) {
     return format.bytes == 8 ? wide : format.bytes == 4 ? single : from_half(bits);
   }
   const uint64_t sign = (uint64_t)1 << (8 * format.bytes - 1);
-  const int is_signed = format.family == SIGNED || format.family == SIGNED_FIXED;
+  const int is_signed = format.family == FAMILY_SIGNED || format.family == FAMILY_SIGNED_FIXED;
   return ((is_signed ? (double)(int64_t)((bits ^ sign) - sign) : (double)bits) + format.offset) *
          format.scale;
 }
@@ -61,8 +70,9 @@ typedef struct {
 /* Room for half precision, for two steps of quantization, and none for plain integers. */
 static Tolerance with_defaults(Tolerance chosen, Format format, Data reference,
                                Format reference_format) {
-  const int is_fixed = format.family == SIGNED_FIXED || format.family == UNSIGNED_FIXED;
-  const double share = is_fixed || format.family == FLOATING ? 0.01 : 0;
+  const int is_fixed =
+      format.family == FAMILY_SIGNED_FIXED || format.family == FAMILY_UNSIGNED_FIXED;
+  const double share = is_fixed || format.family == FAMILY_FLOATING ? 0.01 : 0;
   if (chosen.rtol < 0) chosen.rtol = share;
   if (chosen.atol >= 0) return chosen;
   chosen.atol = is_fixed ? 2.001 * format.scale : 0;

@@ -89,7 +89,7 @@ static Qnn_OpConfig_t make_op(const Op* op) {
     } else {
       params[i].scalarParam.dataType = param->data_type;
       params[i].scalarParam.uint64Value = param->bits;
-      if (param->data_type >> 8 == STRING)
+      if (param->data_type >> 8 == FAMILY_STRING)
         params[i].scalarParam.stringValue = param->text ? param->text : "";
     }
   }

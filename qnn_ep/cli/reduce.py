@@ -54,7 +54,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
             "onnx_node": origin(op),
             "text": op_text(found.trace, shown),
         }
-        for op, shown in zip(found.ops, written, strict=False)
+        for op, shown in zip(found.ops, written, strict=True)
     ]
     before, attempts = count(found.ops_before, "op"), count(found.attempts, "attempt")
     out.line(found.failure.message)

@@ -60,7 +60,7 @@ class Piece:
                 return replace(tensor, type=int(TensorType.OUTPUT))
             return tensor
 
-        return replace(self, ops=tuple(ops), unused=()).map(retype)
+        return replace(self, ops=tuple(map_op(op, retype) for op in ops))
 
     def ancestors(self, tensor: Tensor) -> list[Op]:
         needed, ops = {tensor.of}, []

@@ -162,6 +162,13 @@ def late_provider(
         return Recording(blocks[-1], backend_library, options)
 
 
+def _vacate(folder: Path) -> None:
+    """Drop the variable's dump in `folder`, unless a session is still writing to it."""
+    earlier = _by_folder.get(folder)
+    if earlier and not earlier.in_use:
+        _by_folder.pop(folder).finish(discard=True)
+
+
 def _announce_change() -> None:
     for hook in list(on_change):
         hook()
@@ -171,6 +178,7 @@ def _announce_change() -> None:
 def block(destination: Destination) -> Iterator[None]:
     """Send all sessions to `destination` meanwhile. The caller finishes it."""
     with lock:
+        _vacate(destination.folder)
         _blocks.append(destination)
     try:
         _announce_change()
@@ -204,9 +212,7 @@ def record(
         max_bytes=_limit("max_bytes", max_bytes),
     )
     with lock:
-        earlier = _by_folder.get(destination.folder)
-        if earlier and not earlier.in_use:
-            _by_folder.pop(destination.folder).finish(discard=True)
+        _vacate(destination.folder)
         destination.open()
     try:
         with block(destination):

@@ -53,7 +53,7 @@ def _find_wrong_result(
     trace: Trace, backend: str | None, template: Bench
 ) -> tuple[Piece, Finding, Bench]:
     distinct = {(run.graph, run.inputs): run for run in trace.runs}
-    problem = "every call succeeds, and the results agree with the CPU backend's"
+    problem = "every call succeeds, and the results agree with the CPU backend's within tolerance"
     for run in distinct.values():
         bench = _bench_for(trace, run, backend, template)
         try:
@@ -103,6 +103,8 @@ class _Reducer:
         return self.attempt(piece) is not None
 
     def shrink(self, piece: Piece, budget: Budget) -> tuple[Piece, bool]:
+        if piece.unused and self.fails(lean := replace(piece, unused=())):
+            piece = lean
         if piece.runs:
             try:
                 piece = self.bench.with_inner_values(piece)
@@ -169,6 +171,5 @@ def reduce(
     number = len(written.calls)
     message = result.failure.message.replace(f"call {result.failure.call},", f"call {number},", 1)
     failure = replace(result.failure, call=number, message=message)
-    return Reduction(
-        written, failure, smallest.ops, len(piece.ops), bench.attempts, complete, notes
-    )
+    ops = smallest.ops[: sum(call.op is not None for call in written.calls)]  # Up to the failure.
+    return Reduction(written, failure, ops, len(piece.ops), bench.attempts, complete, notes)

@@ -217,6 +217,8 @@ class Trace:
             notes.append("the dump is incomplete: a write failed while recording (a full disk?)")
         elif not self.ended:
             notes.append("the recording was cut short: its process died, or is still running")
+        if not self.calls:
+            notes.append("no QNN call was recorded")
         if self.limit:
             notes.append(f"the recording ended at its limit of {self.limit}")
         return notes + [f"forwarded but not recorded: {gap}" for gap in self.gaps]

@@ -25,6 +25,9 @@ def _is_narrow(tensor: Tensor) -> bool:
 
 def _real_values(trace: Trace, tensor: Tensor, blob: Blob) -> NDArray[Any]:
     stored, encoding = values.to_array(tensor, trace.read(blob)), tensor.quantization
+    if encoding and stored.dtype.kind in "iu" and 0 < encoding.bitwidth < 8 * stored.itemsize:
+        spare = 8 * stored.itemsize - encoding.bitwidth  # Only the low bits count.
+        stored = stored << spare >> spare
     if (
         not values.is_fixed_point(tensor)
         or not encoding
