@@ -6,6 +6,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("VERSION") = QNN_EP_VERSION;
   module.def("release_free_memory", qnn_ep::platform::release_free_memory, qnn_ep::WithoutGil());
   module.def("is_forked_child", qnn_ep::platform::is_forked_child);
+  module.def("refuse_forked_child", qnn_ep::refuse_forked_child);
   qnn_ep::bind_backend(module);
   qnn_ep::bind_run(module);
 }

@@ -39,13 +39,15 @@ OrtOpAttr* create_attribute(const std::string& name, py::handle value) {
   return attribute;
 }
 
-std::vector<const char*> value_names(const std::vector<const OrtValueInfo*>& values) {
-  std::vector<const char*> names;
-  for (const OrtValueInfo* value : values) names.push_back(get(ort.GetValueInfoName, value));
-  return names;
+std::vector<const char*> c_strings(const py::list& names) {
+  std::vector<const char*> pointers;
+  for (const py::handle name : names) pointers.push_back(name.cast<std::string_view>().data());
+  return pointers;
 }
 
-OrtNode* create_context_node(const OrtNode* fused, const py::dict& values) {
+// `record` is (name, inputs, outputs, attributes).
+OrtNode* create_context_node(const py::tuple& record) {
+  const py::dict values = record[3];
   // CreateNode nulls the attributes that it takes over.
   struct Attributes : std::vector<OrtOpAttr*> {
     ~Attributes() {
@@ -56,9 +58,8 @@ OrtNode* create_context_node(const OrtNode* fused, const py::dict& values) {
   for (const auto& [name, value] : values) {
     attributes.push_back(create_attribute(name.cast<std::string>(), value));
   }
-  const auto inputs = value_names(get_all(ort.Node_GetNumInputs, ort.Node_GetInputs, fused));
-  const auto outputs = value_names(get_all(ort.Node_GetNumOutputs, ort.Node_GetOutputs, fused));
-  const auto name = values["partition_name"].cast<std::string>();
+  const auto name = record[0].cast<std::string>();
+  const auto inputs = c_strings(record[1]), outputs = c_strings(record[2]);
   OrtNode* node = nullptr;
   check(ort.CreateNode("EPContext", "com.microsoft", name.c_str(), inputs.data(), inputs.size(),
                        outputs.data(), outputs.size(), attributes.data(), attributes.size(),
@@ -79,7 +80,7 @@ Provider::Provider(const py::object& session)
     : monitor_(session.attr("monitor").cast<std::shared_ptr<Monitor>>()), session_(session) {
   GetName = [](const OrtEp*) { return kProviderName; };
   GetCapability = [](OrtEp* ep, const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
-    return guarded([&] { with_python([&] { provider(ep).claim(graph, support); }); });
+    return guarded([&] { provider(ep).claim_or_fail_later(graph, support); });
   };
   Compile = [](OrtEp* ep, const OrtGraph**, const OrtNode** fused, size_t count,
                OrtNodeComputeInfo** kernels, OrtNode** context_nodes) {
@@ -122,10 +123,25 @@ Provider::~Provider() {
   }
 }
 
+// ONNX Runtime only logs an error from GetCapability and goes on with the CPU. It does raise one
+// from Compile, so after a failure one node is claimed, in order to be asked to compile.
+void Provider::claim_or_fail_later(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
+  try {
+    if (failure_.empty()) return with_python([&] { claim(graph, support); });
+  } catch (const std::exception& error) {
+    failure_ = error.what();
+  }
+  for (const OrtNode* node : get_all(ort.Graph_GetNumNodes, ort.Graph_GetNodes, graph)) {
+    const char* owner = get(ort.Node_GetEpName, node);
+    if (owner && *owner) continue;
+    const OrtNodeFusionOptions options;
+    return check(ort.EpGraphSupportInfo_AddNodesToFuse(support, &node, 1, &options));
+  }
+}
+
 void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
   const auto nodes = get_all(ort.Graph_GetNumNodes, ort.Graph_GetNodes, graph);
-  const py::cpp_function read([graph] { return read_graph(graph); });
-  for (const py::handle claim : session_.call("claim", read)) {
+  for (const py::handle claim : session_.call("claim", read_graph(graph))) {
     const auto [indices, keeps_constants] = claim.cast<std::pair<py::list, bool>>();
     std::vector<const OrtNode*> group;
     for (const py::handle index : indices) group.push_back(nodes.at(index.cast<size_t>()));
@@ -137,17 +153,16 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
 
 void Provider::compile(const OrtNode** fused, size_t count, OrtNodeComputeInfo** kernels,
                        OrtNode** context_nodes) {
+  if (!failure_.empty()) throw std::runtime_error(failure_);
   py::list signatures;
   for (size_t i = 0; i < count; ++i) signatures.append(read_signature(fused[i]));
   const py::list compiled = session_.call("compile", signatures);
 
   std::vector<std::unique_ptr<FusedNode>> nodes;
   for (size_t i = 0; i < count; ++i) {
-    const auto [partition, attributes] = compiled[i].cast<std::pair<py::object, py::dict>>();
+    const auto [partition, stored] = compiled[i].cast<std::pair<py::object, py::object>>();
     nodes.push_back(std::make_unique<FusedNode>(partition));
-    if (context_nodes && !attributes.empty()) {
-      context_nodes[i] = create_context_node(fused[i], attributes);
-    }
+    if (context_nodes && !stored.is_none()) context_nodes[i] = create_context_node(stored);
   }
   for (size_t i = 0; i < count; ++i) kernels[i] = nodes[i].release();
 }

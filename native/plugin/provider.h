@@ -16,6 +16,7 @@ class Provider : public OrtEp {
   ~Provider();
 
  private:
+  void claim_or_fail_later(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   void compile(const OrtNode** fused, size_t count, OrtNodeComputeInfo** kernels,
                OrtNode** context_nodes);
@@ -25,6 +26,7 @@ class Provider : public OrtEp {
 
   const std::shared_ptr<Monitor> monitor_;
   const PythonObject session_;
+  std::string failure_;
 };
 
 }  // namespace qnn_ep

@@ -37,8 +37,12 @@ auto with_python(Body&& body) {
   try {
     return body();
   } catch (const py::error_already_set& error) {
+    if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+    py::module_::import("qnn_ep.provider.watch").attr("report")(error.value());
     const auto type = error.type().attr("__name__").cast<std::string>();
-    throw std::runtime_error("qnn_ep: " + type + ": " + py::str(error.value()).cast<std::string>());
+    throw std::runtime_error(
+        "qnn_ep: " + type + ": " +
+        py::str(error.value()).attr("encode")("utf-8", "backslashreplace").cast<std::string>());
   }
 }
 
