@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from qnn_ep.errors import InputError
-from qnn_ep.files import check_readable
+from qnn_ep.files import atomic_write, check_readable
 from qnn_ep.options import did_you_mean
 from qnn_ep.qnn.tensor import Array, DType
 
@@ -80,6 +80,14 @@ def _load_tensor(path: Path, index: int) -> tuple[str, Array]:
         return tensor.name or f"arr_{index}", onnx.numpy_helper.to_array(tensor)
     except Exception as error:  # Protobuf and onnx raise many kinds.
         raise InputError(f"'{path}' is not an ONNX tensor: {error}") from None
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    # Not `np.savez`, whose own keywords an array's name could be.
+    with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array)
 
 
 def fit_inputs(specs: Sequence[InputSpec], arrays: Mapping[str, Any]) -> dict[str, Array]:

@@ -78,6 +78,42 @@ def _arch(text: str) -> int:
     return int(_ARCHITECTURES.parse(text.lower().removeprefix("v")))
 
 
+@dataclass(frozen=True, slots=True)
+class OpPackage:
+    op: str
+    path: str
+    symbol: str
+    target: str
+
+    @property
+    def name(self) -> str:
+        """Qualcomm's generator names a package's entry point after the package."""
+        return self.symbol.removesuffix("InterfaceProvider")
+
+
+def _op_packages(text: str) -> tuple[OpPackage, ...]:
+    packages = []
+    for entry in _names(text):
+        parts = re.fullmatch(r"([^:]+):((?:[A-Za-z]:[\\/])?[^:]+):([^:]+):?([^:]*)", entry)
+        if not parts:
+            raise ValueError("expected OpType:Path:Symbol[:Target]")
+        op, path, symbol, target = (part.strip() for part in parts.groups())
+        packages.append(OpPackage(op, str(_path(path)), symbol, target))
+    return tuple(packages)
+
+
+def _shape_sets(text: str) -> tuple[dict[str, tuple[int, ...]], ...]:
+    def entry(item: str) -> tuple[str, tuple[int, ...]]:
+        name, _, sizes = item.rpartition("=")
+        if not name.strip() or not re.fullmatch(
+            r"[0-9]{1,9}(x[0-9]{1,9})*", sizes := sizes.replace(" ", "").lower()
+        ):
+            raise ValueError("expected sets like 'batch=1,tokens=32' or 'ids=1x32', joined by ';'")
+        return name.strip(), tuple(map(int, sizes.split("x")))
+
+    return tuple(dict(map(entry, _names(part))) for part in text.split(";") if part.strip())
+
+
 FLAG = Kind("`0` `1`", _flag)
 PATH = Kind("path", _path)
 NAMES = Kind("comma list", _names)
@@ -133,6 +169,45 @@ class Options:
         "Priority among the NPU's clients.",
         needs_device=True,
     )
+    htp_performance_mode: str = option(
+        choice(
+            "default",
+            "burst",
+            "sustained_high_performance",
+            "high_performance",
+            "balanced",
+            "low_balanced",
+            "high_power_saver",
+            "power_saver",
+            "low_power_saver",
+            "extreme_power_saver",
+        ),
+        "default",
+        "The NPU's clocks while the session is open.",
+        needs_device=True,
+    )
+    rpc_control_latency: int = option(
+        integer("microseconds"),
+        0,
+        "How soon the host must wake for the NPU; 0 leaves it unset.",
+        needs_device=True,
+    )
+    enable_htp_fp16_precision: bool = option(
+        FLAG,
+        False,
+        "Ask for half precision. On the emulator the SoC alone decides that.",
+        needs_device=True,
+    )
+    op_packages: tuple[OpPackage, ...] = option(
+        Kind("`OpType:Path:Symbol[:Target]`, comma list", _op_packages),
+        (),
+        "Register op packages, and lower nodes of these types to their ops.",
+        needs_device=True,
+    )
+    dump_json_qnn_graph: bool = option(FLAG, False, "Write each QNN graph as JSON.")
+    json_qnn_graph_dir: Path | None = option(
+        PATH, None, "The folder for those files; by default the current one."
+    )
     offload_graph_io_quantization: bool = option(
         FLAG,
         True,
@@ -156,6 +231,33 @@ class Options:
     saver_dir: Path | None = option(PATH, None, "Record the session, live, in this folder.")
     cpu_nodes: tuple[str, ...] = option(
         NAMES, (), "Node names or op types to keep on the CPU. `*` matches any text."
+    )
+    keep_small_partitions: bool = option(
+        FLAG, False, "Send even a few cheap nodes between CPU nodes to the NPU."
+    )
+    finalize_search_seconds: int = option(
+        integer("seconds"),
+        120,
+        "How long to search for the nodes that keep a graph from compiling.",
+    )
+    dynamic_shapes: bool = option(
+        FLAG, True, "Take nodes with symbolic shapes, and compile for each shape at its first run."
+    )
+    max_shape_variants: int = option(
+        integer("a count", least=1),
+        8,
+        "The shapes that a partition stays compiled for. The least recently used goes first.",
+    )
+    precompile_shapes: tuple[dict[str, tuple[int, ...]], ...] = option(
+        Kind("`batch=1,tokens=32;ids=2x16`", _shape_sets),
+        (),
+        "Shapes to compile when the session opens, by dimension or by input.",
+    )
+    cache_dir: Path | None = option(PATH, None, "Keep compiled graphs here, for later sessions.")
+    debug: bool = option(
+        FLAG,
+        False,
+        "Fail a run that logs an error, or whose inputs or outputs are beyond half precision.",
     )
     rewrites: tuple[str, ...] = option(
         NAMES, (), "Speed rewrites to force on (`name`) or off (`-name`); `-all` turns all off."

@@ -12,10 +12,17 @@ SOC_NUMBERS = {
 }  # fmt: skip
 
 # With no SoC named, the emulator models a chip that cannot finalize most float operators.
+# So we name one, by the `htp_arch` option, where 0 is unset.
 DEFAULT_ON_EMULATOR = SOC_NUMBERS["SC8380XP"]
+EMULATED_BY_ARCHITECTURE = {0: DEFAULT_ON_EMULATOR, 68: 30, 69: 36, 73: 60, 75: 57, 79: 69, 81: 87}
 
 # The compiler reports its cycle estimate for these alone.
 WITH_ESTIMATES = (52, 62, 72, 77)
+
+
+def has_half(number: int) -> bool:
+    """False for the chips that the emulator computes in true float32."""
+    return number not in (0, 30)
 
 
 def soc_name(number: int) -> str:

@@ -58,7 +58,7 @@ class SourceNode:
     op: str
     inputs: tuple[str, ...]  # An absent optional one is "".
     outputs: tuple[str, ...]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
     domain: str = ""
     version: int = NEWEST
     name: str = ""
@@ -110,6 +110,14 @@ class SourceGraph:
         readers = self.readers[name]
         return readers[0] if len(readers) == 1 and name not in self.output_names else None
 
+    def with_own_data(self) -> SourceGraph:
+        """The same graph with copies of its constants, safe to keep after the callback."""
+        values = {
+            name: value if value.data is None else replace(value, data=np.array(value.array))
+            for name, value in self.values.items()
+        }
+        return replace(self, values=values)
+
     def without_data(self) -> SourceGraph:
         """The same graph, safe to keep after the callback."""
         values = {
@@ -160,16 +168,6 @@ def _read_text(payload: bytes) -> str:
     return payload.decode(errors="surrogateescape")
 
 
-def _read_subgraph(raw: tuple[Any, ...]) -> SourceGraph:
-    """With copies of its constants, because nodes outlive the callback."""
-    graph = read_graph(raw)
-    values = {
-        name: value if value.data is None else replace(value, data=np.array(value.array))
-        for name, value in graph.values.items()
-    }
-    return replace(graph, values=values)
-
-
 # By ONNX Runtime's numbers for attribute types.
 _ATTRIBUTE_READERS: dict[int, Callable[[Any], Any]] = {
     1: lambda payload: memoryview(payload).cast("q")[0],
@@ -178,7 +176,7 @@ _ATTRIBUTE_READERS: dict[int, Callable[[Any], Any]] = {
     4: lambda payload: tuple(memoryview(payload).cast("f")),
     5: _read_text,
     6: lambda payload: tuple(map(_read_text, payload.split(b"\0")[:-1])),
-    7: _read_subgraph,
+    7: lambda payload: read_graph(payload).with_own_data(),  # Nodes outlive the callback.
     8: lambda payload: read_value("", 0, None, payload).array,
 }
 _BINARY_ATTRIBUTES = ("ep_cache_context",)

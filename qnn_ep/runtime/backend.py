@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from qnn_ep import _native, socs
 from qnn_ep.errors import OptionError
@@ -20,6 +23,7 @@ from qnn_ep.runtime.validator import Validator
 
 # HTP keeps one SoC for the whole process: that of the last device created.
 _soc_lock = threading.RLock()
+_open: weakref.WeakSet[Backend] = weakref.WeakSet()
 
 
 def target_of(library: Library | None, options: Options) -> Target:
@@ -30,7 +34,7 @@ def target_of(library: Library | None, options: Options) -> Target:
         return Target(kind, api_version=version)
     soc = options.soc_model
     if soc is None:
-        soc = 0 if is_arm64() or options.htp_arch else socs.DEFAULT_ON_EMULATOR
+        soc = 0 if is_arm64() else socs.EMULATED_BY_ARCHITECTURE[options.htp_arch]
     return Target(kind, soc, options.htp_arch, version)
 
 
@@ -46,8 +50,13 @@ class Backend:
         self._judge = judge
         self._device_configs = configs.device_configs(options, self.target)
         self._judge_device: _native.Device | None = None
-        with self.selected():
+        with _soc_lock:
+            if self.target.is_htp and not is_arm64():
+                _refuse_other_precision(self.target.soc)
+            for library in filter(None, (judge, worker)):
+                library.register(options.op_packages)
             self.device = self._create_device(worker)
+            _open.add(self)
 
     def _create_device(self, library: Library) -> _native.Device:
         try:
@@ -73,10 +82,38 @@ class Backend:
     def validator(self) -> Validator:
         return Validator(self._judge.backend if self._judge else None)
 
-    def compile(self, graph: Graph, name: str) -> Executable:
-        """Each graph has a context of its own, so that a failed one can be thrown away."""
-        options, target = self.options, self.target
-        context = _native.Context(self.device, configs.context_configs(options, target), None)
+    def new_context(self, *, shares_weights: bool = False) -> _native.Context:
+        settings = configs.context_configs(self.options, self.target, shares_weights)
+        return _native.Context(self.device, settings, None)
+
+    def compile(
+        self, graph: Graph, name: str, context: _native.Context | None = None
+    ) -> Executable:
+        """By default a graph has a context of its own, so that a failed one can be thrown away."""
+        options = self.options
+        if options.dump_json_qnn_graph:
+            from qnn_ep.runtime.json_graph import write_json
+
+            write_json(graph, name, options.json_qnn_graph_dir or Path())
+        context = context or self.new_context()
         level = profile.LEVELS[options.profiling_level]
-        native = _native.Graph(context, name, configs.graph_configs(options, target), level, False)
+        native = _native.Graph(
+            context, name, configs.graph_configs(options, self.target), level, False
+        )
         return compiler.finalize(graph, name, context, native)
+
+
+def _refuse_other_precision(soc: int) -> None:
+    """On the emulator, selecting a chip of the other kind breaks the graphs that are open."""
+
+    def conflicts() -> list[int]:
+        others = (backend.target.soc for backend in _open if backend.target.is_htp)
+        return [other for other in others if socs.has_half(other) != socs.has_half(soc)]
+
+    if conflicts():
+        gc.collect()  # A session that is only waiting to be collected is not in the way.
+    if found := conflicts():
+        raise OptionError(
+            f"soc_model={soc} would break the open sessions on soc_model={found[0]}, because only "
+            "one of the two chips has half precision; close them, or use another process"
+        )

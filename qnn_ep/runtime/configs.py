@@ -12,8 +12,10 @@ Config: TypeAlias = tuple[int, int | bytes]
 
 _CUSTOM = 0
 _CONTEXT_PRIORITY = 1
+_CONTEXT_WEIGHT_SHARING = 1  # Among the custom options.
 _DEVICE_SOC, _DEVICE_ARCH = 0, 1
-_GRAPH_OPTIMIZATION, _GRAPH_VTCM_MB = 1, 3
+_GRAPH_OPTIMIZATION, _GRAPH_PRECISION, _GRAPH_VTCM_MB = 1, 2, 3
+_PRECISION_HALF = 1
 _OPTIMIZATION_FINALIZE_FLAG = 3
 
 
@@ -40,16 +42,19 @@ def priority_config(priority: str) -> Config:
     return _CONTEXT_PRIORITY, CONTEXT_PRIORITIES[priority]
 
 
-def context_configs(options: Options, target: Target) -> list[Config]:
-    if target.is_htp and options.qnn_context_priority != "normal":
-        return [priority_config(options.qnn_context_priority)]
-    return []
+def context_configs(options: Options, target: Target, shares_weights: bool = False) -> list[Config]:
+    configs = [_custom(_CONTEXT_WEIGHT_SHARING, "?", True)] if shares_weights else []
+    if options.qnn_context_priority != "normal":
+        configs.append(priority_config(options.qnn_context_priority))
+    return configs if target.is_htp else []
 
 
 def graph_configs(options: Options, target: Target) -> list[Config]:
     configs = []
     if mode := options.htp_graph_finalization_optimization_mode:
         configs.append(_custom(_GRAPH_OPTIMIZATION, "If", _OPTIMIZATION_FINALIZE_FLAG, mode))
+    if options.enable_htp_fp16_precision:
+        configs.append(_custom(_GRAPH_PRECISION, "I", _PRECISION_HALF))
     if options.vtcm_mb:
         configs.append(_custom(_GRAPH_VTCM_MB, "I", options.vtcm_mb))
     return configs if target.is_htp else []

@@ -5,11 +5,15 @@ from __future__ import annotations
 import filecmp
 import logging
 import threading
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from qnn_ep import _native
-from qnn_ep.errors import BackendError
+from qnn_ep.errors import BackendError, OptionError
+from qnn_ep.options import OpPackage
+from qnn_ep.qnn.status import CallError
 from qnn_ep.qnn.target import BACKEND_KINDS
 from qnn_ep.resources import library_name
 
@@ -24,6 +28,17 @@ class Library:
     def __init__(self, path: Path, native: _native.Library) -> None:
         self.path, self.native = path, native
         self.kind = BACKEND_KINDS.get(native.backend_id, f"backend {native.backend_id}")
+        self._packages: set[OpPackage] = set()
+
+    def register(self, packages: Sequence[OpPackage]) -> None:
+        for package in packages:
+            library = replace(package, op="")  # One package may hold several ops.
+            if library not in self._packages:
+                try:
+                    self.backend.register_op_package(package.path, package.symbol, package.target)
+                except CallError as error:
+                    raise OptionError(f"op_packages: '{package.path}': {error}") from None
+                self._packages.add(library)
 
     @cached_property
     def backend(self) -> _native.Backend:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from qnn_ep import _native
 from qnn_ep.errors import BackendError
+from qnn_ep.qnn.graph import Graph
 from qnn_ep.qnn.tensor import DType, Shape
 from qnn_ep.runtime.compiler import Executable
 from qnn_ep.runtime.marshal import numpy_type
@@ -31,6 +32,7 @@ class Variant:
     executable: Executable | None
     inputs: Mapping[str, Port] = field(default_factory=dict)
     outputs: Mapping[str, Port] = field(default_factory=dict)
+    graph: Graph | None = None  # Kept only where it has to be compiled again.
 
     def bind(
         self, label: str, inputs: Sequence[str], outputs: Sequence[str], checks: _native.Checks
