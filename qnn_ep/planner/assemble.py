@@ -53,3 +53,15 @@ def make_variant(
         fixed = None if name in prepared.outputs else y.value.tobytes()
         outputs[name] = Port(y.shape, y.dtype, label, fixed)
     return Variant(compile(prepared) if prepared.outputs else None, inputs, outputs)
+
+
+def unportable_values(joined: Graph, prepared: Graph) -> set[str]:
+    """The inputs and outputs that need our host's help, which another QNN client would not give."""
+    edges = ((joined.inputs, prepared.inputs), (joined.outputs, prepared.outputs))
+    converted = {
+        name
+        for declared, actual in edges
+        for name, x in actual.items()
+        if x.stored_dtype != declared[name].dtype
+    }
+    return converted | (joined.outputs.keys() - prepared.outputs.keys())

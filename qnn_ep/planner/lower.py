@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from qnn_ep import builders, fusions, rules  # noqa: F401 - they fill the tables read here.
 from qnn_ep.errors import Unsupported
 from qnn_ep.lowering import Emitter
 from qnn_ep.lowering.registry import Builder, find_builder
-from qnn_ep.options import Options
+from qnn_ep.options import OpPackage, Options
 from qnn_ep.passes.fold_qdq import fold_qdq
 from qnn_ep.passes.fuse import fuse
-from qnn_ep.passes.legalize import Legalizer, Rejected
+from qnn_ep.passes.legalize import Legalizer, Rejected, check_quirk_names
 from qnn_ep.passes.qdq import DEQUANTIZE, QUANTIZE, arrival_encoding, group_qdq
 from qnn_ep.passes.raw import raw_integers
 from qnn_ep.passes.unit import Unit
-from qnn_ep.planner.plan import Refusal, Stage
+from qnn_ep.planner.custom_op import package_builder
+from qnn_ep.planner.plan import OFFLOADED, Refusal, Stage
 from qnn_ep.qnn.graph import Graph
 from qnn_ep.qnn.tensor import Tensor
 from qnn_ep.source import SourceGraph, SourceNode, Value
@@ -39,33 +41,47 @@ class Declined(Unsupported):
         self.stage, self.value = stage, value  # `value` is the one at fault, if any.
 
 
+def check_pass_names(options: Options) -> None:
+    check_quirk_names(options.disable_quirks)
+
+
 def kept_on_cpu(graph: SourceGraph, options: Options) -> dict[SourceNode, str]:
     """The nodes that the options leave to the CPU provider, each with the reason."""
     kept = {}
     if options.offload_graph_io_quantization and not graph.is_subgraph:
         edges = [n for name in graph.inputs for n in graph.readers[name] if n.op == QUANTIZE]
         edges += [n for y in graph.outputs if (n := graph.producers.get(y)) and n.op == DEQUANTIZE]
-        kept = dict.fromkeys(edges, "offload_graph_io_quantization leaves it to the CPU")
+        kept = dict.fromkeys(edges, OFFLOADED)
     if options.cpu_nodes:
-        named = re.compile("|".join(re.escape(n).replace(r"\*", ".*") for n in options.cpu_nodes))
+        exact = set(options.cpu_nodes)
+        wild = re.compile("|".join(re.escape(n).replace(r"\*", ".*") for n in exact if "*" in n))
         for node in graph.nodes:
-            if named.fullmatch(node.label) or named.fullmatch(node.op):
+            if any(name in exact or wild.fullmatch(name) for name in (node.label, node.op)):
                 kept[node] = "cpu_nodes keeps it on the CPU"
     return kept
 
 
 class Lowering:
-    """Lowers the units of `graph`, one after another."""
+    """Lowers the units of `graph`, one after another.
+
+    `resolve` may fill in what is not known of a value that comes from outside the NPU.
+    """
 
     def __init__(
-        self, graph: SourceGraph, legalizer: Legalizer, excluded: Mapping[SourceNode, str]
+        self,
+        graph: SourceGraph,
+        legalizer: Legalizer,
+        excluded: Mapping[SourceNode, str],
+        packages: Sequence[OpPackage] = (),
+        resolve: Callable[[Value], Value] = lambda value: value,
     ) -> None:
         self.graph, self.legalizer, self._excluded = graph, legalizer, excluded
+        self._packages, self._resolve = {package.op: package for package in packages}, resolve
         self.tensors: dict[str, Tensor] = {}
         self.lowered: list[Lowered] = []
         self.refusals: dict[SourceNode, Refusal] = {}
 
-    def run(self) -> None:
+    def run(self) -> Lowering:
         # A fusion must not swallow a node that somebody has made other plans for.
         untouchable = {
             node
@@ -75,8 +91,25 @@ class Lowering:
         for unit in group_qdq(self.graph, fuse(self.graph, untouchable), untouchable):
             if not unit.root.provider:
                 self._visit(unit)
+        return self
 
-    def refuse(
+    def withdraw(self, reasons: Mapping[Lowered, str], stage: Stage) -> None:
+        """Leave lowered units to the CPU after all."""
+        for item, reason in reasons.items():
+            self._refuse(item.unit, stage, reason)
+        self.lowered = [item for item in self.lowered if item not in reasons]
+
+    def depending_on(self, guessed: Collection[str]) -> set[str]:
+        """The values whose shape, or folded elements, would change with the guessed ones."""
+        found = set(guessed)
+        for item in self.lowered if found else ():
+            if not found.isdisjoint(item.graph.inputs):
+                for name, y in item.graph.outputs.items():
+                    if y.is_constant or self.graph.values[name].static_shape is None:
+                        found.add(name)
+        return found
+
+    def _refuse(
         self, unit: Unit, stage: Stage, reason: str, cause: SourceNode | None = None
     ) -> None:
         for node in unit.members:
@@ -104,23 +137,23 @@ class Lowering:
     def _declined(self, unit: Unit, error: Unsupported) -> None:
         if isinstance(error, Declined):
             producer = self.graph.producers.get(error.value)
-            self.refuse(
+            self._refuse(
                 unit, error.stage, str(error), producer if producer in self.refusals else None
             )
         else:
             stage = Stage.VALIDATOR if isinstance(error, Rejected) else Stage.BUILDER
-            self.refuse(unit, stage, str(error))
+            self._refuse(unit, stage, str(error))
 
     def _lower(self, unit: Unit) -> Graph:
         if unit.root in self._excluded:
             raise Declined(Stage.OPTION, self._excluded[unit.root])
-        builders = [_builder_for(step) for step in unit.steps]
+        chosen = [self._builder_for(step) for step in unit.steps]
         made = {name for node in (*unit.members, *unit.steps) for name in node.outputs}
         reads = [name for node in (*unit.members, *unit.steps) for name in node.reads]
         inputs = {name: self._tensor(name) for name in reads if name not in made}
         results: dict[str, Tensor] = {}
         nodes = []
-        for step, builder in zip(unit.steps, builders, strict=True):
+        for step, builder in zip(unit.steps, chosen, strict=True):
             b = Emitter(self.legalizer.target, step)
             b.origin = _origin(unit)
             build_node(b, builder, step, ChainMap(results, inputs))
@@ -134,6 +167,16 @@ class Lowering:
         graph = fold_qdq(Graph(inputs, outputs, nodes), self.legalizer)
         return self.legalizer.legalize(graph)
 
+    def _builder_for(self, node: SourceNode) -> Builder:
+        builder = find_builder(node.op, node.domain, node.version)
+        if node.op in self._packages and (not builder or builder.builtin):
+            return package_builder(self._packages[node.op], node, self.graph)
+        if builder:
+            return builder
+        name = f"{node.domain}.{node.op}".lstrip(".")
+        opset = f" in opset {node.version}" if find_builder(node.op, node.domain) else ""
+        raise Declined(Stage.NO_BUILDER, f"there is no builder for {name}{opset}")
+
     def _is_seen_outside(self, name: str, unit: Unit) -> bool:
         if name in self.graph.output_names:
             return True
@@ -141,7 +184,7 @@ class Lowering:
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
-            self.tensors[name] = self._arrival(self.graph.values[name])
+            self.tensors[name] = self._arrival(self._resolve(self.graph.values[name]))
         return self.tensors[name]
 
     def _arrival(self, value: Value) -> Tensor:
@@ -191,14 +234,6 @@ def build_node(
     for name, y in zip(node.outputs, outputs, strict=False):
         if name and y is not None:
             tensors[name] = y
-
-
-def _builder_for(node: SourceNode) -> Builder:
-    if builder := find_builder(node.op, node.domain, node.version):
-        return builder
-    name = f"{node.domain}.{node.op}".lstrip(".")
-    opset = f" in opset {node.version}" if find_builder(node.op, node.domain) else ""
-    raise Declined(Stage.NO_BUILDER, f"there is no builder for {name}{opset}")
 
 
 def _has_user_builder(node: SourceNode) -> bool:

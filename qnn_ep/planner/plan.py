@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from qnn_ep.runtime.program import Variant
-from qnn_ep.source import SourceGraph, SourceNode
+import numpy as np
+
+from qnn_ep.runtime.program import Port, Variant
+from qnn_ep.source import SourceGraph, SourceNode, Value
+
+OFFLOADED = "offload_graph_io_quantization leaves it to the CPU"
 
 
 class Stage(StrEnum):
@@ -30,6 +35,10 @@ class Refusal:
     reason: str
     cause: SourceNode | None = None  # The node further up that is to blame, if any.
 
+    @property
+    def is_offload(self) -> bool:
+        return self.reason == OFFLOADED
+
     def __str__(self) -> str:
         return f"{self.node.op} '{self.node.label}': {self.reason}"
 
@@ -37,17 +46,53 @@ class Refusal:
 @dataclass(frozen=True, slots=True, eq=False)
 class Partition:
     name: str
-    nodes: tuple[SourceNode, ...]
-    inputs: tuple[str, ...]
+    units: tuple[tuple[SourceNode, ...], ...]  # Its nodes, grouped as they were lowered.
+    inputs: tuple[str, ...]  # Without the constants.
     outputs: tuple[str, ...]
-    variants: tuple[Variant, ...]  # Those compiled so far.
+    variants: tuple[Variant, ...] = ()  # Those that planning compiled.
     is_dynamic: bool = False  # It is compiled again for each new set of input shapes.
+    # The inputs that hold shape arithmetic. A variant is compiled for their values too.
+    keyed: frozenset[str] = frozenset()
+
+    @property
+    def nodes(self) -> tuple[SourceNode, ...]:
+        return tuple(node for unit in self.units for node in unit)
 
     @property
     def label(self) -> str:
-        first, last = self.nodes[0].label, self.nodes[-1].label
-        span = f"node '{first}'" if len(self.nodes) == 1 else f"nodes '{first}' to '{last}'"
+        first, last = self.units[0][0], self.units[-1][-1]
+        span = (
+            f"node '{first.label}'" if first is last else f"nodes '{first.label}' to '{last.label}'"
+        )
         return f"partition {self.name} ({span})"
+
+    def without_variants(self) -> Partition:
+        return replace(self, variants=())
+
+    def subgraph(
+        self, graph: SourceGraph, given: Mapping[str, Value], *, bake: bool = True
+    ) -> SourceGraph:
+        """The partition by itself, for a run whose inputs and constants are `given`.
+
+        With `bake`, the keyed inputs become constants.
+        """
+        members = set(self.nodes)
+        nodes = [node for node in graph.nodes if node in members]
+        names = (name for node in nodes for name in (*node.reads, *node.outputs) if name)
+        values = {name: graph.values[name] for name in names}
+        for name, value in values.items():
+            if value.is_constant or (bake and name in self.keyed):
+                values[name] = replace(given[name], is_constant=True)
+            elif name in self.inputs:
+                values[name] = replace(value, shape=given[name].shape)
+        return replace(graph, nodes=nodes, values=values, inputs=self.inputs, outputs=self.outputs)
+
+    def variant_from(self, compiled: Partition, given: Mapping[str, Value]) -> Variant:
+        """The variant that was compiled from `subgraph`, tied to the values that were baked in."""
+        variant = compiled.variants[0]
+        arrays = {name: np.asarray(given[name].array) for name in sorted(self.keyed)}
+        baked = {name: Port(a.shape, a.dtype, name, a.tobytes()) for name, a in arrays.items()}
+        return replace(variant, inputs={**variant.inputs, **baked})
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -55,3 +100,7 @@ class Plan:
     graph: SourceGraph  # Without the data of its constants.
     partitions: tuple[Partition, ...]
     refusals: tuple[Refusal, ...]
+
+    def without_variants(self) -> Plan:
+        """The same decisions, holding nothing of the backend's."""
+        return replace(self, partitions=tuple(p.without_variants() for p in self.partitions))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from qnn_ep.errors import BackendError
 from qnn_ep.passes.legalize import Legalizer
-from qnn_ep.planner.assemble import join, make_variant, prepare
-from qnn_ep.planner.lower import Lowered, Lowering, kept_on_cpu
-from qnn_ep.planner.partition import form_groups
+from qnn_ep.planner import samples
+from qnn_ep.planner.grouping import Grouping, Settings
+from qnn_ep.planner.lower import Lowering, kept_on_cpu
 from qnn_ep.planner.plan import Partition, Plan, Stage
-from qnn_ep.runtime.backend import Backend
-from qnn_ep.runtime.compiler import BuildError
-from qnn_ep.source import SourceGraph
+from qnn_ep.planner.probe import Probe
+from qnn_ep.source import SourceGraph, Value
+
+# A refusal at these stages may be the fault of a guessed sample.
+_DEPENDS_ON_SHAPES = (Stage.SHAPE, Stage.BUILDER, Stage.VALIDATOR)
 
 
 class Planner:
@@ -22,39 +25,81 @@ class Planner:
     them to be compiled.
     """
 
-    def __init__(self, backend: Backend, *, allow_cpu: bool) -> None:
-        self.backend, self.allow_cpu = backend, allow_cpu
-        self._numbers = itertools.count()
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.backend, self.options = (
+            settings,
+            settings.backend,
+            settings.backend.options,
+        )
 
-    def plan(self, graph: SourceGraph) -> Plan:
-        backend, options = self.backend, self.backend.options
-        with backend.selected():
-            legalizer = Legalizer(backend.target, backend.validator(), options.disable_quirks)
-            lowering = Lowering(graph, legalizer, kept_on_cpu(graph, options))
-            lowering.run()
-            groups = form_groups(graph, lowering.lowered, keep_all=not self.allow_cpu)
-            grouped = {item for group in groups for item in group}
-            for item in lowering.lowered:
-                if item not in grouped:
-                    lowering.refuse(
-                        item.unit, Stage.FOLLOWS, "it only prepares weights for the CPU"
-                    )
-            partitions = []
-            for group in groups:
-                try:
-                    partitions.append(self._compile(graph, group, legalizer))
-                except BuildError as error:
-                    for item in group:
-                        lowering.refuse(item.unit, Stage.FINALIZE, str(error))
+    def plan(self, graph: SourceGraph, failed: Mapping[tuple[str, ...], str]) -> Plan:
+        """`failed` has the reasons for nodes, by their outputs, that did not finalize before."""
+        with self.backend.selected():
+            legalizer = self._legalizer()
+            named = [] if graph.is_subgraph else self.options.precompile_shapes
+            ahead = [samples.named_sample(graph, given) for given in named]
+            lowering, probe = self._lower(graph, legalizer, ahead)
+            earlier = {
+                i: failed[i.unit.root.outputs]
+                for i in lowering.lowered
+                if i.unit.root.outputs in failed
+            }
+            lowering.withdraw(earlier, Stage.FINALIZE)
+            partitions = Grouping(self._settings, lowering, probe).run()
+            inputs = [self._arrivals(graph, legalizer, sample) for sample in ahead]
         refusals = tuple(lowering.refusals[n] for n in graph.nodes if n in lowering.refusals)
+        partitions = [self._ahead(graph, p, inputs) if p.is_dynamic else p for p in partitions]
         return Plan(graph.without_data(), tuple(partitions), refusals)
 
-    def _compile(
-        self, graph: SourceGraph, group: Sequence[Lowered], legalizer: Legalizer
+    def plan_variant(self, graph: SourceGraph) -> Plan:
+        """All of `graph`, whose shapes are known, as one partition; or else the refusals."""
+        with self.backend.selected():
+            lowering = Lowering(graph, self._legalizer(), {}, self.options.op_packages).run()
+            partitions = (
+                () if lowering.refusals else Grouping(self._settings, lowering, None).whole()
+            )
+        return Plan(graph.without_data(), partitions, tuple(lowering.refusals.values()))
+
+    def _legalizer(self) -> Legalizer:
+        return Legalizer(self.backend.target, self.backend.validator(), self.options.disable_quirks)
+
+    def _lower(
+        self, graph: SourceGraph, legalizer: Legalizer, ahead: Sequence[samples.Sample]
+    ) -> tuple[Lowering, Probe | None]:
+        excluded = kept_on_cpu(graph, self.options)
+        packages = self.options.op_packages
+        if self._settings.portable or not self.options.dynamic_shapes:
+            return Lowering(graph, legalizer, excluded, packages).run(), None
+        candidates = ahead[:1] or list(samples.guessed_samples(graph))
+        tried = []
+        for sample in candidates:
+            probe = Probe(graph, sample)
+            lowering = Lowering(graph, legalizer, excluded, packages, probe.resolve).run()
+            doubtful = any(r.stage in _DEPENDS_ON_SHAPES for r in lowering.refusals.values())
+            if len(candidates) == 1 or not doubtful or probe.is_valid:
+                return lowering, probe
+            tried.append((lowering, probe))
+        return min(tried, key=lambda pair: len(pair[0].refusals))
+
+    def _arrivals(
+        self, graph: SourceGraph, legalizer: Legalizer, sample: samples.Sample
+    ) -> dict[str, Value]:
+        """The graph's values as a run with these input shapes would have them."""
+        lowering, _ = self._lower(graph, legalizer, [sample])
+        return {
+            name: replace(graph.values[name], shape=x.shape, data=x.data)
+            for name, x in lowering.tensors.items()
+        }
+
+    def _ahead(
+        self, graph: SourceGraph, partition: Partition, runs: Sequence[Mapping[str, Value]]
     ) -> Partition:
-        name = f"qnn_{next(self._numbers)}"
-        joined = join(graph, group)
-        prepared = prepare(joined, legalizer, self.backend.options)
-        variant = make_variant(graph, joined, prepared, lambda g: self.backend.compile(g, name))
-        nodes = tuple(node for item in group for node in item.unit.members)
-        return Partition(name, nodes, tuple(joined.inputs), tuple(joined.outputs), (variant,))
+        variants = []
+        for values in runs:
+            known = all(name in values for name in partition.inputs)
+            if known and all(values[name].data is not None for name in partition.keyed):
+                plan = self.plan_variant(partition.subgraph(graph, values))
+                if not plan.partitions and not self._settings.allow_cpu:
+                    raise BackendError(f"precompile_shapes: {plan.refusals[0]}")
+                variants += [partition.variant_from(p, values) for p in plan.partitions]
+        return replace(partition, variants=tuple(variants))

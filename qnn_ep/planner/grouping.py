@@ -1,0 +1,129 @@
+"""Groups lowered units and compiles each group, withdrawing units until every group compiles."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from qnn_ep.options import Options
+from qnn_ep.planner.assemble import join, make_variant, prepare, unportable_values
+from qnn_ep.planner.cost import cheap_units
+from qnn_ep.planner.culprits import find_culprits
+from qnn_ep.planner.lower import Lowered, Lowering
+from qnn_ep.planner.partition import form_groups
+from qnn_ep.planner.plan import Partition, Stage
+from qnn_ep.planner.probe import Probe
+from qnn_ep.runtime.backend import Backend
+from qnn_ep.runtime.compiler import BuildError
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    backend: Backend
+    new_name: Callable[[], str]  # For a partition.
+    allow_cpu: bool
+    portable: bool  # Other QNN clients must be able to run the graphs.
+    keeps_graphs: bool  # Variants hold on to their lowered graph, and so to the weights.
+
+
+class Grouping:
+    def __init__(self, settings: Settings, lowering: Lowering, probe: Probe | None) -> None:
+        self._settings, self._lowering, self._graph = settings, lowering, lowering.graph
+        self._probe = probe
+        self._varying = lowering.depending_on(probe.guessed) if probe else set()
+        self._deadline: float | None = None
+
+    def run(self) -> list[Partition]:
+        done: dict[tuple[Lowered, ...], Partition] = {}
+        while True:
+            groups = [tuple(group) for group in self._groups()]
+            done = {group: done[group] for group in groups if group in done}
+            for group in groups:
+                if group not in done and (partition := self._partition(group)):
+                    done[group] = partition
+            if len(done) == len(groups):
+                return [done[group] for group in groups]
+
+    def whole(self) -> tuple[Partition, ...]:
+        partition = self._partition(self._lowering.lowered)
+        return (partition,) if partition else ()
+
+    def _groups(self) -> list[list[Lowered]]:
+        lowering, graph, allow_cpu = self._lowering, self._graph, self._settings.allow_cpu
+        while True:
+            groups = form_groups(graph, lowering.lowered, keep_all=not allow_cpu)
+            grouped = set(itertools.chain(*groups))
+            loose = [item for item in lowering.lowered if item not in grouped]
+            reason = "it only prepares weights, which are needed outside one partition"
+            lowering.withdraw(dict.fromkeys(loose, reason), Stage.FOLLOWS)
+            cheap = (
+                [u for group in groups for u in cheap_units(graph, group)] if self._weighs() else []
+            )
+            if not cheap:
+                return groups
+            reason = "too little work lies here to pay for crossing to the NPU and back"
+            lowering.withdraw(dict.fromkeys(cheap, reason), Stage.COST)
+
+    def _weighs(self) -> bool:
+        """A model that the NPU takes whole is what the user asked for, however small."""
+        if not self._settings.allow_cpu or self._settings.backend.options.keep_small_partitions:
+            return False
+        has_crossings = any(not refusal.is_offload for refusal in self._lowering.refusals.values())
+        return has_crossings or self._graph.is_subgraph
+
+    def _partition(self, group: Sequence[Lowered]) -> Partition | None:
+        """None if some units had to be withdrawn."""
+        joined = join(self._graph, group)
+        units = tuple(item.unit.members for item in group)
+        partition = Partition(
+            self._settings.new_name(), units, tuple(joined.inputs), tuple(joined.outputs)
+        )
+        if self._probe and not self._varying.isdisjoint(joined.inputs):
+            derived = self._probe.derived
+            keyed = frozenset(n for n, x in joined.inputs.items() if x.is_constant and n in derived)
+            return replace(partition, is_dynamic=True, keyed=keyed)
+
+        options = self._settings.backend.options
+        plain = replace(options, rewrites=("-all",))
+        try:
+            try:
+                return self._compiled(partition, group, options)
+            except BuildError:
+                if options == plain:
+                    raise
+                return self._compiled(partition, group, plain)  # A rewrite may be at fault.
+        except BuildError as error:
+            self._deadline = self._deadline or time.monotonic() + options.finalize_search_seconds
+            culprits = find_culprits(
+                group, error, lambda g: self._attempt(g, plain), self._deadline
+            )
+            self._lowering.withdraw(culprits, Stage.FINALIZE)
+            return None
+
+    def _compiled(
+        self, partition: Partition, group: Sequence[Lowered], options: Options
+    ) -> Partition | None:
+        settings, joined = self._settings, join(self._graph, group)
+        prepared = prepare(joined, self._lowering.legalizer, options)
+        if settings.portable and (names := unportable_values(joined, prepared)):
+            edge = [i for i in group if not names.isdisjoint({*i.graph.inputs, *i.graph.outputs})]
+            reason = f"a compiled model cannot have '{min(names)}' at the edge of a QNN graph"
+            self._lowering.withdraw(dict.fromkeys(edge, reason), Stage.TYPE)
+            return None
+        variant = make_variant(
+            self._graph, joined, prepared, lambda g: settings.backend.compile(g, partition.name)
+        )
+        if settings.keeps_graphs:
+            variant = replace(variant, graph=prepared)
+        return replace(partition, variants=(variant,))
+
+    def _attempt(self, units: Sequence[Lowered], options: Options) -> BuildError | None:
+        prepared = prepare(join(self._graph, units), self._lowering.legalizer, options)
+        try:
+            if prepared.outputs:
+                self._settings.backend.compile(prepared, "search")
+        except BuildError as error:
+            return error.with_traceback(None)
+        return None

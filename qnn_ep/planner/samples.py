@@ -1,0 +1,96 @@
+"""Sample shapes for a graph's inputs: those that the user names, and guesses."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+from qnn_ep.errors import OptionError
+from qnn_ep.options import did_you_mean
+from qnn_ep.qnn.tensor import Shape
+from qnn_ep.source import SourceGraph, Value
+
+Sample: TypeAlias = dict[str, Shape]
+
+# A short sequence, an image, and a second of sound.
+_GUESSED_SIZES = (32, 224, 16000)
+_MAX_DOUBLED = 4
+
+
+def open_inputs(graph: SourceGraph) -> list[Value]:
+    """The values from outside the graph whose rank is known and whose sizes are not."""
+    outside = (v for name, v in graph.values.items() if name not in graph.producers)
+    return [value for value in outside if value.shape is not None and value.static_shape is None]
+
+
+def named_sample(graph: SourceGraph, given: Mapping[str, Shape]) -> Sample:
+    """`given` maps a symbol to one size, or an input to its whole shape."""
+    inputs = {value.name: value for value in open_inputs(graph)}
+    symbols = {
+        s for value in inputs.values() for s in value.shape or () if isinstance(s, str) and s
+    }
+    sizes, sample = {}, {}
+    for name, shape in given.items():
+        if name in symbols and len(shape) == 1:
+            sizes[name] = shape[0]
+        elif name in graph.inputs and _fits(graph.values[name], shape):
+            sample[name] = shape
+            declared = zip(graph.values[name].shape or shape, shape, strict=True)
+            sizes |= {
+                symbol: size for symbol, size in declared if isinstance(symbol, str) and symbol
+            }
+        elif name in graph.inputs:
+            raise OptionError(f"precompile_shapes: the input '{name}' cannot be {list(shape)}")
+        else:
+            hint = did_you_mean(name, [*symbols, *inputs])
+            raise OptionError(f"precompile_shapes: no dimension or input is named '{name}'{hint}")
+    for name, value in inputs.items():
+        resolved = sample.get(name) or resolve_symbols(value, sizes)
+        if resolved is None:
+            raise OptionError(f"precompile_shapes leaves '{name}' open: {list(value.shape or ())}")
+        sample[name] = resolved
+    return sample
+
+
+def guessed_samples(graph: SourceGraph) -> Iterator[Sample]:
+    """A batch of one and equal other sizes; then one size doubled, for a past plus a present."""
+    inputs = open_inputs(graph)
+    shapes = [value.shape or () for value in inputs]
+    inner = dict.fromkeys(s for shape in shapes for s in shape[1:] if isinstance(s, str))
+    guesses = [(size, "?") for size in _GUESSED_SIZES[: None if inner else 1]]
+    if len(inner) > 1:
+        guesses[1:1] = [(_GUESSED_SIZES[0], symbol) for symbol in list(inner)[:_MAX_DOUBLED]]
+    for size, doubled in guesses:
+        sizes = dict.fromkeys(inner, size) | {doubled: 2 * size}
+        yield {value.name: _guess(value.shape or (), sizes) for value in inputs}
+
+
+def resolve_symbols(value: Value, sizes: Mapping[str, int]) -> Shape | None:
+    if value.shape is None:
+        return None
+    resolved = [_evaluate(s, sizes) if isinstance(s, str) else s for s in value.shape]
+    return None if None in resolved else tuple(size or 0 for size in resolved)
+
+
+def _guess(shape: tuple[int | str, ...], sizes: Mapping[str, int]) -> Shape:
+    def size_of(axis: int, size: int | str) -> int:
+        if isinstance(size, int):
+            return size
+        return 1 if axis == 0 and not size else _evaluate(size, sizes, summed_first=True) or 1
+
+    return tuple(size_of(axis, size) for axis, size in enumerate(shape))
+
+
+def _evaluate(symbol: str, sizes: Mapping[str, int], summed_first: bool = False) -> int | None:
+    """Exporters name some dimensions by a sum, such as `past + 1`."""
+    terms = [int(t) if t.isdecimal() else sizes.get(t) for t in re.split(r"\s*\+\s*", symbol)]
+    total = None if None in terms else sum(term or 0 for term in terms)
+    return total if summed_first and total is not None else sizes.get(symbol, total)
+
+
+def _fits(value: Value, shape: Shape) -> bool:
+    declared = shape if value.shape is None else value.shape
+    return len(declared) == len(shape) and all(
+        isinstance(size, str) or size == given for size, given in zip(declared, shape, strict=True)
+    )
