@@ -14,25 +14,40 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from qnn_ep.api import get_ep_name, get_ep_names, get_library_path, register, session
+    from qnn_ep.compilation import Compiled, compile_model
     from qnn_ep.errors import BackendError, Error, InputError, OptionError, QnnWarning, Unsupported
     from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
     from qnn_ep.lowering.registry import remove_builder
+    from qnn_ep.provider.events import (
+        Event,
+        PartitionState,
+        SessionState,
+        add_listener,
+        remove_listener,
+        state,
+    )
     from qnn_ep.qnn.ops import OpDef
     from qnn_ep.saver.recording import get_recorder_path, record
 
 __all__ = [
     "BackendError",
+    "Compiled",
     "Const",
     "Emitter",
     "Error",
+    "Event",
     "InputError",
     "Op",
     "OpDef",
     "OptionError",
+    "PartitionState",
     "QnnWarning",
+    "SessionState",
     "Tensor",
     "Unsupported",
+    "add_listener",
     "builder",
+    "compile_model",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
@@ -40,12 +55,22 @@ __all__ = [
     "record",
     "register",
     "remove_builder",
+    "remove_listener",
     "require",
     "session",
+    "state",
 ]
 
 # Searched in this order, on first use of a name: pytest imports the package in every user's suite.
-_HOMES = ("errors", "api", "lowering", "lowering.registry", "qnn.ops", "saver.recording")
+_HOMES = (
+    "errors",
+    "api",
+    "provider.events",
+    "lowering",
+    "lowering.registry",
+    "qnn.ops",
+    "saver.recording",
+)
 
 
 def __getattr__(name: str) -> object:

@@ -64,7 +64,7 @@ def session(
     """
     import onnxruntime as ort
 
-    from qnn_ep.provider.session import watching
+    from qnn_ep.provider.watch import watching
 
     if not isinstance(model, bytes):
         check_readable(Path(model).expanduser(), "model")
@@ -94,7 +94,7 @@ def _explained(error: Exception, model: object, sessions: list[Session]) -> Exce
     if _FALLBACK_IS_DISABLED in str(error):
         refusals = sorted(
             {r.node.label: r for plan in plans for r in plan.refusals}.values(),
-            key=lambda refusal: refusal.cause is not None,
+            key=lambda refusal: (refusal.stage != "finalize", refusal.cause is not None),
         )
         listed = "; ".join(map(str, refusals[:_REFUSALS_SHOWN]))
         more = "; `qnn-ep explain` lists the rest" * (len(refusals) > _REFUSALS_SHOWN)
@@ -111,7 +111,15 @@ def provider_of(opened: ort.InferenceSession) -> Session:
 
 
 def _as_text(options: Mapping[str, object]) -> dict[str, str]:
-    def text(value: object) -> str:
-        return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    from qnn_ep.provider.config import split_long_values
 
-    return {key: text(value) for key, value in options.items() if value is not None}
+    def text(value: object) -> str:
+        if isinstance(value, Mapping):
+            return ",".join(f"{key}={text(item).replace(',', 'x')}" for key, item in value.items())
+        if isinstance(value, list | tuple):
+            return (";" if any(isinstance(v, Mapping) for v in value) else ",").join(
+                map(text, value)
+            )
+        return str(value)
+
+    return split_long_values({k: text(v) for k, v in options.items() if v is not None})

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import argparse
 import time
-import zipfile
-from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict
-from pathlib import Path
-
-import numpy as np
 
 import qnn_ep
 from qnn_ep import arrays, trial
 from qnn_ep.api import provider_of
 from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
-from qnn_ep.files import atomic_write
-from qnn_ep.qnn.tensor import Array
 from qnn_ep.reference import cpu_session
 from qnn_ep.resources import is_arm64
 from qnn_ep.text import count
@@ -58,7 +51,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
         obstacle = _why_no_comparison(session)
         del session  # A dump ends with the calls that free the session.
     if args.out:
-        _save(args.out, outputs)
+        arrays.save_arrays(args.out, outputs)
     errors = []
     if not obstacle:
         with out.progress("Running on the CPU provider"):
@@ -119,11 +112,3 @@ def describe_placement(placement: trial.Placement) -> dict[str, object]:
             {"name": r.node.label, "op": r.node.op, "reason": r.reason} for r in placement.refusals
         ],
     }
-
-
-def _save(path: Path, outputs: Mapping[str, Array]) -> None:
-    # Not `np.savez`, whose own keywords an output's name could be.
-    with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-        for name, array in outputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(str) if array.dtype == object else array)

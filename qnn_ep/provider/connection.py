@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from qnn_ep import _native
@@ -13,6 +14,7 @@ from qnn_ep.options import Options
 from qnn_ep.runtime.backend import Backend
 from qnn_ep.runtime.discovery import find_backend
 from qnn_ep.runtime.library import Library, load_library
+from qnn_ep.runtime.program import Variant
 from qnn_ep.saver import recording
 
 
@@ -42,6 +44,21 @@ class Connection:
         if self._recording and not self._recording.computes:
             return False
         return self._worker is not None and self._worker.kind != "saver"
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._recording is not None or not self.computes
+
+    def route(self, variant: Variant) -> Variant:
+        """The variant itself, or while a late recording is on, a twin that runs through it."""
+        own, late = variant.executable, self.late_backend
+        if not own or not late:
+            return variant
+        from qnn_ep.runtime import binary
+
+        twin = binary.load(late, binary.binary_of(own), bytes, "the session's graph")[own.name]
+        # Tensors keep their ids in a binary, so the descriptors serve for both.
+        return replace(variant, executable=replace(twin, inputs=own.inputs, outputs=own.outputs))
 
     def follow_recording(self) -> bool:
         """Bring `late_backend` up to date, and say whether it changed."""

@@ -2,116 +2,130 @@
 
 from __future__ import annotations
 
-import threading
+import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
-from qnn_ep.errors import QnnWarning
-from qnn_ep.options import parse_options
-from qnn_ep.passes.legalize import check_quirk_names
-from qnn_ep.planner.plan import Plan, Refusal
-from qnn_ep.planner.planner import Planner
+from qnn_ep.errors import InputError, QnnWarning
+from qnn_ep.options import Options, parse_options, parse_value
+from qnn_ep.planner.plan import Partition, Plan, Refusal
+from qnn_ep.provider import events, run_options, watch
+from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
+from qnn_ep.provider.dynamic_node import DynamicNode, Specializer
 from qnn_ep.provider.fused_node import FusedNode
-from qnn_ep.runtime import profile
+from qnn_ep.provider.planning import Planning
+from qnn_ep.runtime import configs, profile
+from qnn_ep.runtime.compiler import Executable
+from qnn_ep.runtime.library import forward_log
+from qnn_ep.runtime.power import Power
+from qnn_ep.saver import recording
 from qnn_ep.source import read_graph
 
-OPTION_PREFIX = f"ep.{_native.PROVIDER_NAME.lower()}."
-NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+if TYPE_CHECKING:
+    from qnn_ep.provider.context_writer import ContextNode, ContextWriter
+
+_ids = itertools.count(1)
 
 
-@dataclass
-class Watch:
-    """What happened in the provider while ONNX Runtime opened a session."""
-
-    sessions: list[Session] = field(default_factory=list)
-    error: BaseException | None = None
-
-
-_thread = threading.local()
-
-
-@contextmanager
-def watching() -> Iterator[Watch]:
-    """ONNX Runtime calls the provider on the thread that opens the session."""
-    outer, _thread.watch = getattr(_thread, "watch", None), Watch()
+def open_session(entries: Mapping[str, str]) -> Session:
+    watcher = watch.current()
     try:
-        yield _thread.watch
-    finally:
-        _thread.watch = outer
-
-
-def _report(error: BaseException) -> bool:
-    """Hand an error to whoever is watching. False if nobody is."""
-    watch: Watch | None = getattr(_thread, "watch", None)
-    if watch and watch.error is None:
-        watch.error = error
-    return watch is not None
-
-
-def open_session(config: Mapping[str, str]) -> Session:
-    try:
-        session = Session(config)
-    except BaseException as error:
-        if not _report(error):
-            # Given `providers=[...]`, ONNX Runtime goes on without us.
+        session = Session(SessionConfig(entries))
+    except Exception as error:
+        if not watcher:  # Given `providers=[...]`, ONNX Runtime goes on without us.
             warnings.warn(f"qnn_ep cannot run this session: {error}", QnnWarning, stacklevel=2)
         raise
-    if watch := getattr(_thread, "watch", None):
-        watch.sessions.append(session)
+    if watcher:
+        watcher.sessions.append(session)
     return session
 
 
+def _read_options(config: SessionConfig) -> Options:
+    options = parse_options(config.options)
+    if options.disable_quirks or options.rewrites:
+        from qnn_ep.planner.lower import check_pass_names
+
+        check_pass_names(options)
+    return options if config.allows_cpu else replace(options, offload_graph_io_quantization=False)
+
+
 class Session:
-    def __init__(self, config: Mapping[str, str]) -> None:
-        self.config = {k: v for k, v in config.items() if not k.startswith(OPTION_PREFIX)}
-        self.given_options = {
-            k.removeprefix(OPTION_PREFIX): v for k, v in config.items() if k not in self.config
-        }
-        allow_cpu = self.config.get(NO_CPU_FALLBACK) != "1"
-        self.options = parse_options(self.given_options)
-        check_quirk_names(self.options.disable_quirks)
-        if not allow_cpu:
-            self.options = replace(self.options, offload_graph_io_quantization=False)
+    def __init__(self, config: SessionConfig) -> None:
+        _native.refuse_forked_child()  # Before any lock that was held at the fork.
+        self.id, self.config, self.options = next(_ids), config, _read_options(config)
         self.monitor = _native.Monitor()
-        self.connection = Connection(self.options, self.given_options)
+        self.connection = Connection(self.options, config.options)
         self.plans: list[Plan] = []
         self.nodes: list[FusedNode] = []
-        self._planner = Planner(self.connection.backend, allow_cpu=allow_cpu)
-        self._failure: BaseException | None = None
+        self._planning = Planning(self.connection, config)
+        self._power = Power(self.connection.backend)
+        self._writer = self._context_writer() if config.writes_context else None
+        self._profile_path = (
+            self.options.profiling_level != "off" and self.options.profiling_file_path
+        )
+        recording.on_change.append(self._follow_recording)
 
-    def claim(self, read: Callable[[], tuple[Any, ...]]) -> list[tuple[list[int], bool]]:
+    def _context_writer(self) -> ContextWriter:
+        from qnn_ep.provider.context_writer import ContextWriter
+
+        if not self.connection.computes:
+            raise InputError("a Saver that computes nothing has no context binary to write")
+        return ContextWriter(self.connection.backend, self.config)
+
+    def claim(self, raw_graph: tuple[Any, ...]) -> list[tuple[list[int], bool]]:
         """The positions of each partition's nodes, and whether it needs its constants later."""
-        graph = read_graph(read())
-        try:
-            if self._failure is None:
-                self.plans.append(self._planner.plan(graph))
-        except BaseException as error:
-            self._failure = error
-            _report(error)
-        if self._failure:
-            # ONNX Runtime only logs an error here, but raises one from `compile`.
-            free = [i for i, node in enumerate(graph.nodes) if not node.provider]
-            return [(free[:1], False)] if free else []
+        graph = read_graph(raw_graph)
+        plan = self._planning.plan(graph)
+        self.plans.append(plan)
+        if not plan.partitions:
+            self._finish_graph()
         position = {node: index for index, node in enumerate(graph.nodes)}
-        partitions = self.plans[-1].partitions
-        return [([position[node] for node in p.nodes], p.is_dynamic) for p in partitions]
+        return [([position[node] for node in p.nodes], p.is_dynamic) for p in plan.partitions]
 
     def compile(
         self, signatures: Sequence[tuple[str, Sequence[str], Sequence[str]]]
-    ) -> list[tuple[FusedNode, dict[str, int | bytes]]]:
-        """For each fused node, what runs it and the attributes of its EPContext node."""
-        if self._failure:
-            raise self._failure
-        owners = {name: p for p in self.plans[-1].partitions for name in p.outputs}
-        nodes = [FusedNode(owners[outs[0]], ins, outs) for _, ins, outs in signatures]
-        self.nodes += nodes
+    ) -> list[tuple[FusedNode, ContextNode | None]]:
+        """For each fused node of the last plan: what runs it, and its EPContext node."""
+        plan, compiled = self.plans[-1], []
+        path = plan.graph.model_path
+        owners = {name: partition for partition in plan.partitions for name in partition.outputs}
+        for name, inputs, outputs in signatures:
+            partition = owners[outputs[0]]
+            self.nodes.append(self._fused_node(partition, inputs, outputs))
+            stored = self._writer.write(partition, name, path) if self._writer else None
+            compiled.append((self.nodes[-1], stored))
+        # The nodes own their variants from here on, and may drop them.
+        self.plans[-1] = plan.without_variants()
+        self._finish_graph()
+        return compiled
+
+    def _fused_node(
+        self, partition: Partition, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> FusedNode:
+        debug, is_htp = self.options.debug, self.connection.backend.target.is_htp
+        checks = _native.Checks(int32_range=True, half_range=debug and is_htp, quiet_log=debug)
+        arguments = partition, inputs, outputs, checks, self.connection.route
+        if not partition.is_dynamic:
+            return FusedNode(*arguments)
+        specializer = Specializer(
+            self.plans[-1].graph,
+            self._planning.plan_variant,
+            self.monitor,
+            self.options.max_shape_variants,
+            self.config.allows_cpu,
+        )
+        return DynamicNode(specializer, *arguments)
+
+    def _finish_graph(self) -> None:
         self._write_profile()
-        return [(node, {}) for node in nodes]
+        if not self.plans[-1].graph.is_subgraph:  # Subgraphs come first.
+            if self._writer:
+                self._writer.finish()
+            events.opened(self)
 
     def refusals(self) -> list[Refusal]:
         """The nodes left to the CPU provider, in the main graph and its subgraphs."""
@@ -119,25 +133,78 @@ class Session:
         last = {(plan.graph.name, plan.graph.outputs): plan for plan in self.plans}
         return [refusal for plan in last.values() for refusal in plan.refusals]
 
+    def state(self) -> events.SessionState:
+        backend, path = self.connection.backend, self.plans[-1].graph.model_path
+        return events.SessionState(
+            self.id,
+            str(path) if path else None,
+            dict(self.config.entries),
+            dict(self.config.options),
+            backend.library.kind,
+            str(backend.library.path),
+            backend.target.soc,
+            tuple(
+                events.PartitionState(
+                    node.partition.name,
+                    tuple(member.label for member in node.partition.nodes),
+                    node.partition.is_dynamic,
+                    len(node.variants),
+                )
+                for node in self.nodes
+            ),
+            {refusal.node.label: refusal.reason for refusal in self.refusals()},
+            self.monitor.runs,
+        )
+
+    def _executables(self) -> list[Executable]:
+        return [v.executable for node in self.nodes for v in node.variants if v.executable]
+
     def take_events(self) -> list[profile.Event]:
         """The profile events since the last call, unless a file has taken them."""
-        built = (variant.executable for node in self.nodes for variant in node.variants)
-        return [event for each in built if each for event in profile.take_events(each)]
-
-    def run_started(self) -> None:
-        pass
-
-    def run_ended(self) -> None:
-        self._write_profile()
+        return [event for built in self._executables() for event in profile.take_events(built)]
 
     def _write_profile(self) -> None:
-        if self.options.profiling_level != "off" and self.options.profiling_file_path:
-            profile.append_csv(self.options.profiling_file_path, self.take_events())
-            self.monitor.listen(True)
+        if self._profile_path:
+            profile.append_csv(self._profile_path, self.take_events())
+
+    def listeners_changed(self) -> None:
+        self.monitor.listen(
+            events.has_listeners() or bool(self._profile_path) or self.options.debug
+        )
+
+    def run_started(self) -> None:
+        events.emit(events.Event("run_start", self.id))
+
+    def run_ended(self) -> None:
+        forward_log()
+        self._write_profile()
+        events.emit(events.Event("run_end", self.id))
+
+    def learn_option(self, key: str, value: str) -> None:
+        if key != run_options.WORKLOAD_TYPE:
+            run_options.teach(self.monitor, self._power, key, value)
+            return
+        efficient = parse_value(key, value, run_options.WORKLOADS) == "efficient"
+        priority = configs.priority_config(
+            "low" if efficient else self.options.qnn_context_priority
+        )
+        for built in self._executables() if self.connection.backend.target.is_htp else ():
+            built.context.set_config([priority])
+
+    def _follow_recording(self) -> None:
+        if self.connection.follow_recording():
+            for node in self.nodes:
+                node.reroute()
 
     def close(self) -> None:
-        for node in self.nodes:
-            node.close()
-        self.nodes, self.plans = [], []
-        del self._planner
+        """`plans` stays, for whoever has to explain why the session did not open."""
+        if _native.is_forked_child():
+            return
+        recording.on_change.remove(self._follow_recording)
+        events.closed(self)
+        self.monitor.forget()
+        while self.nodes:
+            self.nodes.pop().close()
+        self.plans = [plan.without_variants() for plan in self.plans]
+        del self._planning, self._power, self._writer
         self.connection.close()

@@ -1,11 +1,21 @@
 """Helpers for the tests: small models, and checks of placement and values."""
 
-from support.checks import check, check_declined, open_session, plan_of, qnn_ops, reference
+from support.checks import (
+    assert_outputs,
+    check,
+    check_declined,
+    open_session,
+    plan_of,
+    qnn_ops,
+    qualcomm_session,
+    reference,
+)
 from support.model import Model, normal, single
 from support.process import command, python
 
 __all__ = [
     "Model",
+    "assert_outputs",
     "check",
     "check_declined",
     "command",
@@ -14,6 +24,7 @@ __all__ = [
     "plan_of",
     "python",
     "qnn_ops",
+    "qualcomm_session",
     "reference",
     "single",
 ]

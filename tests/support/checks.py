@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import onnxruntime as ort
-from qnn_ep.saver import recording
 
 import qnn_ep
 from qnn_ep.api import provider_of
 from qnn_ep.reference import cpu_session
+from qnn_ep.saver import recording
 
 
 def open_session(model, *, allow_cpu=False, optimize=False, config=None, **options):
@@ -76,3 +76,20 @@ def check_declined(model, reason, **options):
     reasons = [str(refusal) for refusal in plan_of(session).refusals]
     assert any(re.search(reason, text) for text in reasons), reasons
     return session
+
+
+def qualcomm_session(model, config=None, **options):
+    """A session on Qualcomm's own provider, as a peer."""
+    import onnxruntime_qnn
+
+    name = onnxruntime_qnn.get_ep_name()
+    if not any(device.ep_name == name for device in ort.get_ep_devices()):
+        ort.register_execution_provider_library(name, onnxruntime_qnn.get_library_path())
+    session_options = ort.SessionOptions()
+    session_options.log_severity_level = 4
+    for key, value in (config or {}).items():
+        session_options.add_session_config_entry(key, str(value))
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == name][:1]
+    options = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "soc_model": "60", **options}
+    session_options.add_provider_for_devices(devices, options)
+    return ort.InferenceSession(str(model), session_options, enable_fallback=False)

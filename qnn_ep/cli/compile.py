@@ -1,0 +1,92 @@
+"""Compile a model for a chip, into one that any QNN provider runs without Python."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from qnn_ep import arrays
+from qnn_ep.cli.arguments import add_model_arguments, user_path
+from qnn_ep.cli.output import Output
+from qnn_ep.compilation import Compiled, check_dimensions, compile_model, read_outline
+from qnn_ep.errors import BackendError, InputError, QnnWarning
+from qnn_ep.options import KINDS, parse_value
+from qnn_ep.socs import soc_name
+from qnn_ep.text import count
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--soc",
+        action="append",
+        default=[],
+        help="the chip, such as SM8650; give several for one file each, named OUT_SOC.onnx",
+    )
+    parser.add_argument("--out", type=user_path, help="the file to write (default: MODEL_ctx.onnx)")
+    parser.add_argument("--embed", action="store_true", help="put the binary inside the model")
+    parser.add_argument("--no-cpu", action="store_true", help="fail if a node stays on the CPU")
+
+
+def run(args: argparse.Namespace, out: Output) -> int:
+    options = dict(args.option)
+    socs = [parse_value("--soc", n, KINDS["soc_model"]) for s in args.soc for n in s.split(",")]
+    if socs and "soc_model" in options:
+        raise InputError("give --soc or the option soc_model, not both")
+    specs, dims = read_outline(args.model)[0], dict(args.dim)
+    if args.inputs:
+        feed = arrays.fit_inputs(specs, arrays.load_arrays(args.inputs))
+        sizes = (pair for s in specs for pair in zip(s.shape, feed[s.name].shape, strict=False))
+        dims = {symbol: size for symbol, size in sizes if isinstance(symbol, str) and symbol} | dims
+    check_dimensions(specs, dims)
+
+    destination = args.out or args.model.with_stem(f"{args.model.stem}_ctx")
+    keywords = {"dims": dims, "embed": args.embed, "allow_cpu": not args.no_cpu, **options}
+    results = []
+    for soc in dict.fromkeys(socs) or [None]:
+        chosen = keywords if soc is None else {**keywords, "soc_model": soc}
+        with out.progress(
+            f"Compiling {args.model.name}" + (f" for {soc_name(soc)}" if soc else "")
+        ):
+            if soc is not None and len(set(socs)) > 1:
+                path = destination.with_stem(f"{destination.stem}_{soc_name(soc)}")
+                results.append(_in_own_process(args.model, path, chosen))
+            else:
+                results.append(compile_model(args.model, destination, **chosen))
+        _print(results[-1], out)
+    out.result({"ok": True, "compiled": [asdict(result) for result in results]})
+    return 0
+
+
+def _print(result: Compiled, out: Output) -> None:
+    out.line(
+        f"{result.files[0]}: {count(result.backend_nodes, 'node')} in "
+        f"{count(result.partitions, 'partition')} for {soc_name(result.soc_model)}, "
+        f"{len(result.cpu_nodes)} on the CPU provider"
+    )
+    for file in result.files[1:]:
+        out.line(f"  keep {file.name} beside it")
+
+
+def _in_own_process(model: Path, path: Path, keywords: Mapping[str, Any]) -> Compiled:
+    """The SoC is process-wide state in the backend."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            result, messages = pool.submit(_compile, model, path, keywords).result()
+        except BrokenProcessPool:
+            raise BackendError(f"the backend crashed while compiling '{path}'") from None
+    for message in messages:
+        warnings.warn(message, QnnWarning, stacklevel=1)
+    return result
+
+
+def _compile(model: Path, path: Path, keywords: Mapping[str, Any]) -> tuple[Compiled, list[str]]:
+    with warnings.catch_warnings(record=True) as caught:
+        return compile_model(model, path, **keywords), [str(each.message) for each in caught]

@@ -1,0 +1,192 @@
+"""Keeps plans, with their compiled graphs, in the folder that `cache_dir` names.
+
+An entry is one file: a line with a checksum of the rest, a line of JSON, then context binaries.
+It is written atomically, so processes need no lock. Anything wrong with it makes it a miss.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qnn_ep.errors import Error, InputError, QnnWarning
+from qnn_ep.files import atomic_write
+from qnn_ep.planner.plan import Partition, Plan, Refusal, Stage
+from qnn_ep.provider.fingerprint import Unstable, file_state, fingerprint, package_state
+from qnn_ep.runtime import binary
+from qnn_ep.runtime.backend import Backend
+from qnn_ep.runtime.compiler import OpRecord
+from qnn_ep.runtime.program import Port, Variant
+from qnn_ep.source import SourceGraph
+
+_HEADER = "qnn_ep cache {:08x} {:016x}\n"  # The checksum, and the length of the JSON.
+_HEADER_BYTES = len(_HEADER.format(0, 0))
+_ALIGNMENT = 4096
+# These act when a graph is loaded or run, and change nothing in it.
+_NOT_IN_KEY: dict[str, Any] = {
+    "cache_dir": None, "debug": False, "htp_performance_mode": "default",
+    "max_shape_variants": 1, "qnn_context_priority": "normal", "rpc_control_latency": 0,
+}  # fmt: skip
+
+
+class Cache:
+    def __init__(self, folder: Path, backend: Backend) -> None:
+        self._folder, self._backend = folder.absolute(), backend
+
+    def plan(self, graph: SourceGraph, context: object, make: Callable[[], Plan]) -> Plan:
+        """The stored plan, or else the one that `make` returns. `context` is part of the key."""
+        try:
+            path = self._folder / f"{self._key(graph, context)}.qnn"
+        except (Unstable, RecursionError, ValueError) as error:
+            warnings.warn(f"cache_dir is not used: {error}", QnnWarning, stacklevel=2)
+            return make()
+        if path.exists():
+            try:
+                return self._read(path, graph)
+            except (Error, OSError, ValueError, LookupError, TypeError) as error:
+                logging.getLogger("qnn_ep").warning(
+                    "rebuilding the cache entry %s: %s", path, error
+                )
+        plan = make()
+        try:
+            _write(path, plan)
+        except InputError as error:
+            warnings.warn(f"cache_dir is not used: {error}", QnnWarning, stacklevel=2)
+        return plan
+
+    def _key(self, graph: SourceGraph, context: object) -> str:
+        backend = self._backend
+        # A process that has not imported the registry has no builders of its own.
+        registry = sys.modules.get("qnn_ep.lowering.registry")
+        builders = [b for b in registry.all_builders() if not b.builtin] if registry else []
+        builders.sort(key=lambda b: b.op)
+        packages = [Path(package.path) for package in backend.options.op_packages]
+        return fingerprint(
+            package_state(),
+            backend.library.native.build_id,
+            backend.target,
+            replace(backend.options, **_NOT_IN_KEY),
+            [file_state(path) for path in packages if path.exists()],
+            builders,
+            context,
+            graph,
+        )
+
+    def _read(self, path: Path, graph: SourceGraph) -> Plan:
+        read = binary.file_reader(path, "cache entry")
+        data = read()
+        length = int(bytes(data[_HEADER_BYTES - 17 : _HEADER_BYTES]), 16)
+        if (
+            data[:_HEADER_BYTES]
+            != _HEADER.format(zlib.crc32(data[_HEADER_BYTES:]), length).encode()
+        ):
+            raise ValueError("wrong checksum")
+        index = json.loads(bytes(data[_HEADER_BYTES : _HEADER_BYTES + length]))
+        base, nodes = _aligned(_HEADER_BYTES + length), graph.nodes
+
+        def variant(record: Mapping[str, Any]) -> Variant:
+            executable = None
+            if record["size"]:
+                place = slice(base + record["offset"], base + record["offset"] + record["size"])
+                loaded = binary.load(self._backend, data[place], lambda: read()[place], str(path))
+                ops = tuple(OpRecord(name, op, tuple(origin)) for name, op, origin in record["ops"])
+                executable = replace(*loaded.values(), ops=ops)
+            return Variant(
+                executable, _read_ports(record["inputs"]), _read_ports(record["outputs"])
+            )
+
+        partitions = tuple(
+            Partition(
+                p["name"],
+                tuple(tuple(nodes[i] for i in unit) for unit in p["units"]),
+                tuple(p["inputs"]),
+                tuple(p["outputs"]),
+                tuple(map(variant, p["variants"])),
+                p["is_dynamic"],
+                frozenset(p["keyed"]),
+            )
+            for p in index["partitions"]
+        )
+        refusals = tuple(
+            Refusal(nodes[node], Stage(stage), reason, None if cause is None else nodes[cause])
+            for node, stage, reason, cause in index["refusals"]
+        )
+        return Plan(graph.without_data(), partitions, refusals)
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // _ALIGNMENT) * _ALIGNMENT
+
+
+def _read_ports(records: Mapping[str, Any]) -> dict[str, Port]:
+    return {
+        name: Port(
+            tuple(shape), np.dtype(dtype), label, None if fixed is None else bytes.fromhex(fixed)
+        )
+        for name, (shape, dtype, label, fixed) in records.items()
+    }
+
+
+def _port_records(ports: Mapping[str, Port]) -> dict[str, Any]:
+    return {
+        name: (
+            port.shape,
+            port.dtype.name,
+            port.label,
+            None if port.fixed is None else port.fixed.hex(),
+        )
+        for name, port in ports.items()
+    }
+
+
+def _write(path: Path, plan: Plan) -> None:
+    position = {node: index for index, node in enumerate(plan.graph.nodes)}
+    chunks: list[binary.Binary] = []
+
+    def variant(stored: Variant) -> dict[str, Any]:
+        built = stored.executable
+        data, offset = binary.binary_of(built) if built else b"", sum(map(len, chunks))
+        chunks.extend((data, bytes(_aligned(len(data)) - len(data))))
+        return {
+            "offset": offset,
+            "size": len(data),
+            "ops": [(op.name, op.type, op.origin) for op in built.ops] if built else [],
+            "inputs": _port_records(stored.inputs),
+            "outputs": _port_records(stored.outputs),
+        }
+
+    index = {
+        "partitions": [
+            {
+                "name": p.name,
+                "units": [[position[node] for node in unit] for unit in p.units],
+                "inputs": p.inputs,
+                "outputs": p.outputs,
+                "variants": list(map(variant, p.variants)),
+                "is_dynamic": p.is_dynamic,
+                "keyed": sorted(p.keyed),
+            }
+            for p in plan.partitions
+        ],
+        "refusals": [
+            (position[r.node], r.stage, r.reason, position[r.cause] if r.cause else None)
+            for r in plan.refusals
+        ],
+    }
+    text = json.dumps(index).encode()
+    chunks.insert(0, text.ljust(_aligned(_HEADER_BYTES + len(text)) - _HEADER_BYTES))
+    checksum = 0
+    for chunk in chunks:
+        checksum = zlib.crc32(chunk, checksum)
+    with atomic_write(path) as partial, partial.open("wb") as file:
+        file.write(_HEADER.format(checksum, len(text)).encode())
+        file.writelines(chunks)

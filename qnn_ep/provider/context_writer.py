@@ -1,0 +1,124 @@
+"""Writes partitions as EPContext nodes, in the form that Qualcomm's provider loads."""
+
+from __future__ import annotations
+
+import json
+import threading
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qnn_ep import _native
+from qnn_ep.errors import InputError
+from qnn_ep.files import atomic_write
+from qnn_ep.planner.plan import Partition
+from qnn_ep.provider.config import SessionConfig
+from qnn_ep.provider.context_reader import NOTES_KEY, SOURCE
+from qnn_ep.runtime.backend import Backend
+from qnn_ep.runtime.binary import binary_of
+
+FORMAT_VERSION = 1
+_MAX_EMBEDDED_BYTES = 2**31 - 2**20  # Protobuf's limit, less room for the rest of the model.
+
+
+class ContextNode(NamedTuple):
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, int | bytes]
+
+
+@dataclass
+class _Group:
+    """The one context that a run of sessions with `ep.share_ep_contexts` compiles into."""
+
+    context: _native.Context
+    path: Path
+
+
+_group: _Group | None = None
+_group_lock = threading.Lock()
+
+
+class ContextWriter:
+    def __init__(self, backend: Backend, config: SessionConfig) -> None:
+        if config.shares_contexts and config.embeds_context:
+            raise InputError(
+                "ep.share_ep_contexts needs the binary beside the models, not embedded"
+            )
+        self._backend, self._config = backend, config
+        self._written = self._embedded_bytes = 0
+        self._group: _Group | None = None
+
+    def write(self, partition: Partition, name: str, model_path: Path | None) -> ContextNode:
+        """`name` is the fused node's, by which ONNX Runtime pairs the two."""
+        executable = partition.variants[0].executable
+        assert executable, "a portable partition has a graph"
+        notes: dict[str, Any] = {"format": FORMAT_VERSION, "soc_model": self._backend.target.soc}
+        attributes: dict[str, int | bytes] = {
+            "source": SOURCE.encode(),
+            "partition_name": name.encode(),
+            "ep_sdk_version": self._backend.library.native.build_id.encode(),
+            "embed_mode": int(self._config.embeds_context),
+        }
+        if self._config.shares_contexts:
+            attributes |= self._join_group(partition, name, model_path)
+        else:
+            data = bytes(binary_of(executable))
+            notes |= {"size": len(data), "crc32": zlib.crc32(data)}
+            attributes |= {"main_context": 1, "ep_cache_context": self._store(data, model_path)}
+        attributes["notes"] = json.dumps({NOTES_KEY: notes}).encode()
+        self._written += 1
+        return ContextNode(name, list(executable.inputs), list(executable.outputs), attributes)
+
+    def finish(self) -> None:
+        """The last session of a group writes the group's binary."""
+        global _group
+        with _group_lock:
+            if self._config.shares_contexts and self._config.stops_sharing:
+                self._group, _group = self._group or _group, None
+                if self._group:
+                    _write(self._group.path, self._group.context.binary())
+
+    def _store(self, data: bytes, model_path: Path | None) -> bytes:
+        if self._config.embeds_context:
+            self._embedded_bytes += len(data)
+            if self._embedded_bytes > _MAX_EMBEDDED_BYTES:
+                raise InputError("an ONNX file cannot embed 2 GB; keep the binary beside the model")
+            return data
+        path = self._binary_path(model_path)
+        _write(path, data)
+        return path.name.encode(errors="surrogateescape")
+
+    def _join_group(
+        self, partition: Partition, name: str, model_path: Path | None
+    ) -> dict[str, int | bytes]:
+        global _group
+        graph, path = partition.variants[0].graph, self._binary_path(model_path)
+        assert graph, "the planner keeps the graphs of a session that shares contexts"
+        with _group_lock, self._backend.selected():
+            if not self._group:
+                _group = _group or _Group(self._backend.new_context(shares_weights=True), path)
+            group = self._group = self._group or _group
+            assert group
+            if path.absolute().parent != group.path.absolute().parent:
+                raise InputError(f"models that share '{group.path}' must be written beside it")
+            self._backend.compile(graph, name, group.context)
+        if self._written:
+            return {"main_context": 0}
+        return {"main_context": 1, "ep_cache_context": group.path.name.encode()}
+
+    def _binary_path(self, model_path: Path | None) -> Path:
+        model = self._config.context_path
+        if model is None and model_path:
+            model = model_path.with_stem(f"{model_path.stem}_ctx")
+        if model is None:
+            raise InputError("set ep.context_file_path, or embed the binary: the model has no path")
+        number = f"_{self._written}" if self._written else ""
+        return model.with_name(f"{model.stem}_qnn{number}.bin")
+
+
+def _write(path: Path, data: bytes) -> None:
+    with atomic_write(path) as partial:
+        partial.write_bytes(data)

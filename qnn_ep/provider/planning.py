@@ -1,0 +1,114 @@
+"""Where a session's plans come from: a compiled model, the cache, or the planner."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from qnn_ep.errors import InputError, QnnWarning
+from qnn_ep.planner.plan import Plan, Refusal, Stage
+from qnn_ep.provider.config import SessionConfig
+from qnn_ep.provider.connection import Connection
+from qnn_ep.source import SourceGraph
+from qnn_ep.text import count
+
+if TYPE_CHECKING:
+    from qnn_ep.planner.planner import Planner
+    from qnn_ep.provider.context_reader import ContextReader
+
+_NAMES_SHOWN = 8
+
+
+class Planning:
+    """Imports each source only when it is needed, since that is much of a warm start's time."""
+
+    def __init__(self, connection: Connection, config: SessionConfig) -> None:
+        self._connection, self._config = connection, config
+        self._backend, self._options = connection.backend, connection.backend.options
+        self._failed: dict[tuple[str, ...], str] = {}
+
+    def plan(self, graph: SourceGraph) -> Plan:
+        if any(node.op == "EPContext" for node in graph.nodes) and (plan := self._load(graph)):
+            return plan
+        if self._config.shares_contexts and self._config.writes_context:
+            graph = graph.with_own_data()  # It is compiled again, later, into the shared context.
+        plan = self._cached(graph, "graph", lambda: self._planner.plan(graph, self._failed))
+        self._warn_of(plan)
+        return plan
+
+    def plan_variant(self, graph: SourceGraph) -> Plan:
+        return self._cached(graph, "variant", lambda: self._planner.plan_variant(graph))
+
+    @cached_property
+    def _planner(self) -> Planner:
+        from qnn_ep.planner.grouping import Settings
+        from qnn_ep.planner.planner import Planner
+
+        config, numbers = self._config, itertools.count()
+        return Planner(
+            Settings(
+                self._backend,
+                lambda: f"{config.name_prefix}qnn_{next(numbers)}",
+                allow_cpu=config.allows_cpu,
+                portable=config.writes_context,
+                keeps_graphs=config.writes_context and config.shares_contexts,
+            )
+        )
+
+    @cached_property
+    def _reader(self) -> ContextReader:
+        from qnn_ep.provider.context_reader import ContextReader
+
+        config = self._config
+        return ContextReader(self._backend, config.context_path, shares=config.shares_contexts)
+
+    def _load(self, graph: SourceGraph) -> Plan | None:
+        """A compiled model's placement was decided when it was compiled."""
+        from qnn_ep.provider.context_reader import context_nodes
+
+        if not (nodes := context_nodes(graph)):
+            return None
+        if self._config.writes_context:
+            raise InputError("the model is compiled already; compile the original instead")
+        partitions = self._reader.partitions(graph, nodes)
+        for node in nodes:  # The plan must not keep an embedded binary alive.
+            node.attributes.pop("ep_cache_context", None)
+        others = (node for node in graph.nodes if node not in nodes and not node.provider)
+        reason = "it was left to the CPU when the model was compiled"
+        refusals = tuple(Refusal(node, Stage.OPTION, reason) for node in others)
+        return Plan(graph.without_data(), tuple(partitions), refusals)
+
+    def _cached(self, graph: SourceGraph, purpose: str, make: Callable[[], Plan]) -> Plan:
+        options = self._options
+        # These are about the compilation itself, so it has to happen.
+        observed = options.profiling_level != "off" or options.dump_json_qnn_graph
+        observed |= self._connection.is_recorded or self._config.writes_context
+        if not options.cache_dir or observed:
+            return make()
+        from qnn_ep.provider.cache import Cache
+
+        context = purpose, self._config.allows_cpu, sorted(self._failed)
+        return Cache(options.cache_dir, self._backend).plan(graph, context, make)
+
+    def _warn_of(self, plan: Plan) -> None:
+        failures = [r for r in plan.refusals if r.stage is Stage.FINALIZE]
+        new = [r for r in failures if r.node.outputs not in self._failed]
+        self._failed |= {r.node.outputs: r.reason for r in new}
+        if new and self._config.allows_cpu:
+            names = ", ".join(f"{r.node.op} '{r.node.label}'" for r in new[:_NAMES_SHOWN])
+            more = f" and {len(new) - _NAMES_SHOWN} more" * (len(new) > _NAMES_SHOWN)
+            message = (
+                f"{count(len(new), 'node')} will run on the CPU: {names}{more}: {new[0].reason}"
+            )
+            warnings.warn(message, QnnWarning, stacklevel=2)
+        open_shapes = [r for r in plan.refusals if r.stage is Stage.SHAPE]
+        if open_shapes and self._config.writes_context and self._config.allows_cpu:
+            warnings.warn(
+                f"a compiled model needs fixed shapes, so {count(len(open_shapes), 'node')} will "
+                f"run on the CPU: {open_shapes[0]}",
+                QnnWarning,
+                stacklevel=2,
+            )
