@@ -1,5 +1,7 @@
 #include "recorder/channel.h"
 
+#include <cstring>
+
 #include "recorder/call.h"
 
 namespace qnn_ep::recorder {
@@ -37,12 +39,24 @@ Channel::Channel(std::shared_ptr<Dump> dump, const QnnInterface_t* real, bool co
     Object record;
     record.add("library", library_).add("backend_id", provider_.backendId).add("build", build);
     record.add("api", describe_version(provider_.apiVersion.coreApiVersion));
-    dump_->append(record.add("computes", real && computes));
+    dump_->append(record.add("computes", this->computes()));
   });
 }
 
-void Channel::report_unrecorded(const char* function) noexcept {
-  dump_->write([&] { dump_->gap(function); });
+bool Channel::computes() const { return &target_ != &null_backend(); }
+
+Channel::Function Channel::pass_unrecorded(size_t slot) noexcept {
+#define QNN_EP_NAME(name, parameters) #name,
+  static constexpr const char* names[] = {QNN_EP_FUNCTIONS(QNN_EP_NAME)};
+  dump_->write([&] {
+    dump_->gap(slot < std::size(names) ? names[slot]
+                                       : "the function in slot " + std::to_string(slot));
+  });
+  // Read only now: that the client calls it is our only sign that the backend has this slot.
+  Function function;
+  std::memcpy(&function, reinterpret_cast<const char*>(&target_) + slot * sizeof function,
+              sizeof function);
+  return function;
 }
 
 Status Channel::logCreate(QnnLog_Callback_t callback, QnnLog_Level_t level, void** log) {
@@ -262,7 +276,7 @@ Status Channel::graphExecute(void* graph, const Qnn_Tensor_t* inputs, uint32_t i
 Status Channel::create_tensor(const char* function, Status (*create)(void*, Qnn_Tensor_t*),
                               Kind kind, void* owner, Qnn_Tensor_t* tensor) {
   if (!tensor) {
-    report_unrecorded("the creation of a null tensor");
+    dump_->write([&] { dump_->gap("the creation of a null tensor"); });
     return create(owner, tensor);
   }
   const Qnn_ClientBuffer_t* buffer = client_buffer(*tensor);

@@ -19,9 +19,12 @@ class Channel {
 
   // What the client sees, before the recording functions are put in.
   const QnnInterface_t& provider() const { return provider_; }
-  // The whole table of the backend, which may be longer than the declared one.
-  const QnnEp_Functions_t& target() const { return target_; }
-  void report_unrecorded(const char* function) noexcept;
+  bool computes() const;
+
+  // Reports a call that cannot be recorded, and gives the backend's function in that slot, which
+  // may lie beyond the declared ones.
+  using Function = void (*)();
+  Function pass_unrecorded(size_t slot) noexcept;
 
   Status logCreate(QnnLog_Callback_t callback, QnnLog_Level_t level, void** log);
   Status logSetLogLevel(void* log, QnnLog_Level_t level);

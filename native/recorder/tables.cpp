@@ -1,15 +1,13 @@
 #include "recorder/tables.h"
 
 #include <array>
-#include <cstdio>
-#include <cstring>
 #include <stdexcept>
 #include <utility>
 
 namespace qnn_ep::recorder {
 namespace {
 
-constexpr size_t kExported = 0, kTables = 1 + 48;
+constexpr size_t kExported = 0, kTables = 1 + 128;
 constexpr size_t kDeclaredSlots = sizeof(QnnEp_Functions_t) / sizeof(void*), kLaterSlots = 61;
 
 using Word = uintptr_t;
@@ -31,26 +29,11 @@ Status recorded(Arguments... arguments) {
   return (tables[N].channel->*Method)(arguments...);
 }
 
-#define QNN_EP_NAME(name, parameters) #name,
-constexpr const char* kNames[] = {QNN_EP_FUNCTIONS(QNN_EP_NAME)};
-#undef QNN_EP_NAME
-
-template <class... Arguments>
-Status forward(Channel& channel, size_t slot, Arguments... arguments) {
-  char later_name[64];
-  std::snprintf(later_name, sizeof later_name, "the function in slot %u",
-                static_cast<unsigned>(slot));
-  channel.report_unrecorded(slot < kDeclaredSlots ? kNames[slot] : later_name);
-  // Read only now: that the client calls it is our only sign that the backend has this slot.
-  Status (*function)(Arguments...);
-  std::memcpy(&function, reinterpret_cast<const char*>(&channel.target()) + slot * sizeof function,
-              sizeof function);
-  return function ? function(arguments...) : Status{QNN_COMMON_ERROR_NOT_SUPPORTED};
-}
-
 template <size_t N, size_t Slot, class... Arguments>
 Status unrecorded(Arguments... arguments) {
-  return forward(*tables[N].channel, Slot, arguments...);
+  const auto function =
+      reinterpret_cast<Status (*)(Arguments...)>(tables[N].channel->pass_unrecorded(Slot));
+  return function ? function(arguments...) : Status{QNN_COMMON_ERROR_NOT_SUPPORTED};
 }
 
 // Functions in neither list only ask for something, and go straight to the backend.
@@ -125,8 +108,7 @@ void close_table(const QnnInterface_t* provider) noexcept {
 }
 
 const QnnInterface_t* open_exported_table(std::unique_ptr<Channel> channel) {
-  if (&channel->target() != &null_backend())
-    fill_later_slots(std::make_index_sequence<kLaterSlots>());
+  if (channel->computes()) fill_later_slots(std::make_index_sequence<kLaterSlots>());
   return fill_table(kExported, std::move(channel));
 }
 

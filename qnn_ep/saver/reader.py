@@ -348,13 +348,17 @@ def _check_params(trace: Trace, check_data: bool) -> None:
     if trace.params.exists() and not trace.params.is_file():
         raise InputError(f"{trace.params} is not a file")
     available = trace.params.stat().st_size
-    for blob in dict.fromkeys(trace.blobs()):
+    blobs = dict.fromkeys(trace.blobs())
+    for blob in blobs:
         if blob.offset + blob.size > available:
             raise InputError(
                 f"{trace.params} is too short: it has {available} bytes,"
                 f" and the dump needs {blob.size} at offset {blob.offset}"
             )
-        if check_data and native.checksum(trace.read(blob)) != blob.checksum:
+    if sum(blob.size for blob in blobs) > available:  # Or a small dump could fill the memory.
+        raise InputError(f"{trace.folder} is damaged: the pieces of its data overlap")
+    for blob in blobs if check_data else ():
+        if native.checksum(trace.read(blob)) != blob.checksum:
             raise InputError(
                 f"{trace.params} is damaged: wrong checksum"
                 f" for the {blob.size} bytes at offset {blob.offset}"

@@ -87,7 +87,7 @@ def _destination_at(folder: Path, *, computes: bool, until_exit: bool) -> Destin
     known = _by_folder.get(folder)
     if known and not known.is_inherited:
         is_intact = known.dump and (known.folder / "trace.jsonl").exists()
-        if is_intact and known.computes == computes:
+        if is_intact and known.computes == computes and not known.finished:
             return known
         known.finish(discard=not is_intact)
     keep_existing = os.environ.get("QNN_EP_RECORD_KEEP") == "1"

@@ -21,7 +21,7 @@ from qnn_ep.saver.engine import compile_program, run_engine
 from qnn_ep.saver.outcome import Outcome
 from qnn_ep.saver.reader import dump_folder, read_trace
 from qnn_ep.saver.render import render
-from qnn_ep.saver.trace import BACKEND_KINDS, C_FILE, Trace
+from qnn_ep.saver.trace import BACKEND_KINDS, C_FILE, TRACE_FILE, Trace
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -137,6 +137,10 @@ def replay(
                 notes.append(f"Qualcomm's Saver records no SoC; HTP is given SoC {soc_model}")
         elif soc_model is not None:
             raise InputError("--soc-model is for dumps by Qualcomm's Saver; ours hold their SoC")
+        elif compiled and (folder / C_FILE).is_file() and not (folder / TRACE_FILE).exists():
+            if inputs or out:
+                raise InputError(f"--inputs and --out need {folder / TRACE_FILE}, for the shapes")
+            trace, program = Trace(folder, (), ()), compile_program(folder / C_FILE, scratch)
         else:
             trace = read_trace(folder)
             if not compiled:

@@ -212,7 +212,7 @@ def test_threads_keep_their_own_blocks_and_folders():
 
 def test_many_recordings_one_after_another():
     m = single("Relu", normal(4))
-    for index in range(60):
+    for index in range(140):  # More than can be open at once.
         open_session(m, saver_dir="dump").run(None, {"x0": normal(4, seed=index)})
     assert names_in("dump") == FILES
     assert_replays("dump", runs=1)

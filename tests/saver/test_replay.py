@@ -41,8 +41,9 @@ def test_a_dump_of_the_first_format_still_replays(cli, way):
     assert sorted(VERSION_1.iterdir()) == before
 
 
-def test_make_builds_a_program_that_needs_nothing_else(dump, htp, tmp_path):
+def test_make_builds_a_program_that_needs_nothing_else(cli, dump, htp, tmp_path):
     (dump / "trace.jsonl").unlink()
+    assert cli("replay", dump, "--c", "--json").json["bit_for_bit"]
     program = make(dump)
     done = run_program(program, htp, cwd=tmp_path)
     assert done.returncode == 0
