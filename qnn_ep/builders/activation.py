@@ -88,8 +88,11 @@ def softplus(b: Emitter, x: Tensor) -> Tensor:
 
 @builder("Mish")
 def mish(b: Emitter, x: Tensor) -> Tensor:
+    """tanh(softplus(x)) is n / (n + 2), for n = exp(x) * (exp(x) + 2)."""
     c = Calc(b)
-    return c.mul(x, c.tanh(softplus(b, x)))
+    growth = c.exp(c.min(x, 4.75 if b.target.is_htp else 20))  # The ratio is 1 from here on.
+    n = c.mul(growth, c.add(growth, 2))
+    return c.mul(x, c.bounded_div(n, c.add(n, 2)))
 
 
 @builder("Swish")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from qnn_ep.builders.indexing import gather_at
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
 from qnn_ep.lowering.calc import Calc
-from qnn_ep.qnn.tensor import INT32
+from qnn_ep.qnn.tensor import INT32, Array
 
 _LIMITS = "int32, and integers of 8 and 16 bits"
 _SIGN = -(2**31)
@@ -55,15 +56,27 @@ def bitwise_not(b: Emitter, x: Tensor) -> Tensor:
     return Calc(b).sub(~np.zeros((), x.dtype), x)
 
 
-@builder("BitShift", limits="integers of 8 and 16 bits")
+@builder("BitShift", limits=_LIMITS)
 def bit_shift(b: Emitter, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     require(direction in ("LEFT", "RIGHT"), f"there is no direction '{direction}'")
-    require(x.dtype.itemsize < 4, f"the shifted bits of {x.dtype} may not fit QNN's int32")
-    c, width, value, count = Calc(b), 8 * x.dtype.itemsize, b.cast(x, INT32), b.cast(y, INT32)
+    c, value, count = Calc(b), _as_int32(b, x), _as_int32(b, y)
     # A count that is negative, or too large, shifts every bit out.
-    count = c.where(c.less(count, 0), width, c.min(count, width))
-    powers = 1 << np.arange(width + 1, dtype=INT32)
-    if direction == "LEFT":
-        return b.cast(c.mul(value, b.onnx.Gather(b.constant(powers % 2**width), count)), x.dtype)
-    divisor = b.onnx.Gather(b.constant(powers), count)
-    return b.cast(c.div(c.sub(value, c.mod(value, divisor)), divisor), x.dtype)
+    count = c.where(c.less(count, 0), 32, c.min(count, 32))
+
+    def power_of_two(exponents: Array) -> Tensor:
+        """`exponents` has an entry for each count. The largest power in int32 is the 30th."""
+        return gather_at(b, b.constant(1 << exponents.clip(0, 30), INT32), count)
+
+    counts = np.arange(33)
+    if direction == "RIGHT":
+        shifted = _floor_divide(c, value, power_of_two(counts))
+        return b.cast(_floor_divide(c, shifted, power_of_two(counts - 30)), x.dtype)
+    new_sign = power_of_two(31 - counts)
+    sign = c.mul(c.mod(_floor_divide(c, value, new_sign), 2), _SIGN)
+    shifted = c.add(c.mul(c.mod(value, new_sign), power_of_two(counts)), sign)
+    shifted = c.where(c.equal(count, 0), value, c.where(c.equal(count, 32), 0, shifted))
+    return b.cast(shifted, x.dtype)
+
+
+def _floor_divide(c: Calc, x: Tensor, divisor: Tensor) -> Tensor:
+    return c.div(c.sub(x, c.mod(x, divisor)), divisor)

@@ -13,7 +13,14 @@ from qnn_ep.source import SourceGraph
 
 _SHAPE_FROM_DATA = "the size of its result depends on the data, and a QNN graph has fixed shapes"
 _REPEATS = "QNN has no loops; the body is offered to the backend as a graph of its own"
+_RANDOM = "HTP draws only 256 different values, and not those that a seed gives on the CPU"
 ALWAYS_DECLINED = {
+    "Bernoulli": _RANDOM,
+    "Multinomial": _RANDOM,
+    "RandomNormal": _RANDOM,
+    "RandomNormalLike": _RANDOM,
+    "RandomUniform": _RANDOM,
+    "RandomUniformLike": _RANDOM,
     "Loop": _REPEATS,
     "NonMaxSuppression": _SHAPE_FROM_DATA,
     "Scan": _REPEATS,

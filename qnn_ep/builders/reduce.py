@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import log, prod
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from qnn_ep.builders.elementwise import widened
 from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
 from qnn_ep.lowering.calc import Calc
+from qnn_ep.qnn.tensor import HALF_MAX
 
 # Reduces the axes to size 1. The input is not empty.
 Reduction: TypeAlias = Callable[[Calc, Tensor, tuple[int, ...]], Tensor]
@@ -27,14 +28,14 @@ def reduction(
         def build(
             b: Emitter,
             x: Tensor,
-            over: Const | None = None,
+            axes_input: Const | None = None,
             *,
             axes: Sequence[int] = (),
             keepdims: int = 1,
             noop_with_empty_axes: int = 0,
         ) -> Tensor:
             require(x.is_float or not floats_only, "only float input is supported")
-            chosen = b.axes(x, axes if over is None else over)
+            chosen = b.axes(x, axes if axes_input is None else axes_input)
             if not chosen and not noop_with_empty_axes:
                 chosen = tuple(range(x.rank))
             kept = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
@@ -115,7 +116,11 @@ def log_of_sum(c: Calc, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 def log_sum_exp(c: Calc, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     bound = float(np.finfo(np.float32).max)
     peak = c.clip(largest(c, x, axes), -bound, bound)  # Infinity minus itself would be NaN.
-    return c.add(log_of_sum(c, c.exp(c.sub(x, peak)), axes), peak)
+    terms, count = c.exp(c.sub(x, peak)), prod(x.shape[axis] for axis in axes)
+    if count <= HALF_MAX / 2:
+        return c.add(log_of_sum(c, terms, axes), peak)
+    shrink = 2.0 ** (15 - count.bit_length())  # Keeps the sum within half precision.
+    return c.add(c.sub(log_of_sum(c, c.mul(terms, shrink), axes), log(shrink)), peak)
 
 
 def _running(

@@ -94,6 +94,16 @@ class Calc:
         rest = self.sub(x, self.mul(count, coarse))
         return self.sub(rest, self.mul(count, period - coarse)), count
 
+    def fold(self, op: OpDef, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """A sum or product over axes, which stay, by combining halves."""
+        b = self.b
+        for axis in axes:
+            while (size := x.shape[axis]) > 1:
+                half = size // 2
+                pairs = self.apply(op, b.slice(x, axis, 0, half), b.slice(x, axis, half, 2 * half))
+                x = b.concat([pairs, b.slice(x, axis, 2 * half, size)], axis)
+        return x
+
     def scan(self, op: OpDef, x: Tensor, axis: int, identity: float) -> Tensor:
         """A running sum or product, in steps that double in length."""
         for step in range((x.shape[axis] - 1).bit_length()):

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from qnn_ep.lowering import Op
-from qnn_ep.passes.legalize import Legalizer
+from qnn_ep.passes.legalize import Legalizer, on_cpu
 from qnn_ep.qnn.graph import Graph, Node
-from qnn_ep.qnn.tensor import DType, Tensor
+from qnn_ep.qnn.tensor import FLOAT16, DType, Tensor
 
 
 def add_boundary(graph: Graph, declared: Mapping[str, Tensor], legalizer: Legalizer) -> Graph:
@@ -21,6 +21,7 @@ def add_boundary(graph: Graph, declared: Mapping[str, Tensor], legalizer: Legali
 
     Unread inputs are dropped, and so are constant outputs that the backend cannot hand out.
     """
+    graph = legalizer.finish(graph)
     nodes = list(graph.nodes)
     origins = {y: node.origin for node in nodes for y in node.outputs}
     unclaimed = set(origins)
@@ -33,7 +34,7 @@ def add_boundary(graph: Graph, declared: Mapping[str, Tensor], legalizer: Legali
         origin = origins.get(y, ())
         cast = _cast(y, _outside(y, declared[name].dtype), origin, legalizer)
         if cast or y not in unclaimed:
-            nodes.append(cast or Node(Op.Reshape, (y,), (y.like(),), {}, origin))
+            nodes.append(cast or _copy(y, origin, legalizer))
             y = nodes[-1].output
         unclaimed.discard(y)
         outputs[name] = y
@@ -53,6 +54,12 @@ def _survives(y: Tensor) -> bool:
     with np.errstate(all="ignore"):
         carried = y.value.astype(np.float16 if y.is_float else y.stored_dtype)
     return bool(y.size and np.isfinite(carried).all() and np.array_equal(carried, y.value))
+
+
+def _copy(y: Tensor, origin: tuple[str, ...], legalizer: Legalizer) -> Node:
+    """The CPU backend has no op for float16 but Cast."""
+    op = Op.Cast if y.dtype == FLOAT16 and on_cpu(legalizer.target) else Op.Reshape
+    return Node(op, (y,), (y.like(),), {}, origin)
 
 
 def _outside(inner: Tensor, dtype: DType) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from qnn_ep.errors import OptionError, Unsupported
 from qnn_ep.lowering import Emitter
@@ -19,7 +20,8 @@ from qnn_ep.qnn.ops import OpDef
 from qnn_ep.qnn.target import Target
 from qnn_ep.qnn.tensor import Tensor
 
-_MAX_DEPTH = 24
+GraphStep: TypeAlias = Callable[[Graph, Target], Graph]
+_MAX_DEPTH = 40
 
 
 class Rejected(Unsupported):
@@ -38,7 +40,19 @@ class Rule:
         return self.function.__name__
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class GraphRule:
+    function: GraphStep
+    applies: Callable[[Target], bool]
+    quirk: str
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+
 RULES: list[Rule] = []
+GRAPH_RULES: list[GraphRule] = []
 
 
 def on_htp(target: Target) -> bool:
@@ -70,8 +84,25 @@ def rule(
     return register
 
 
+def graph_rule(*, when: Callable[[Target], bool], quirk: str) -> Callable[[GraphStep], GraphStep]:
+    """Register a workaround for a fault that takes several nodes to show.
+
+    It gets each whole partition, after every other pass, and must keep the nodes legal.
+    """
+
+    def register(function: GraphStep) -> GraphStep:
+        GRAPH_RULES.append(GraphRule(function, when, quirk))
+        return function
+
+    return register
+
+
+def quirks() -> list[Rule | GraphRule]:
+    return [*(entry for entry in RULES if entry.quirk), *GRAPH_RULES]
+
+
 def check_quirk_names(names: Collection[str]) -> None:
-    known = [rule.name for rule in RULES if rule.quirk]
+    known = [entry.name for entry in quirks()]
     for name in names:
         if name not in known:
             raise OptionError(
@@ -85,6 +116,7 @@ class Legalizer:
     ) -> None:
         self.target, self.validate = target, validate
         active = [r for r in RULES if r.applies(target) and not (r.quirk and r.name in disabled)]
+        self._graph_rules = [r for r in GRAPH_RULES if r.applies(target) and r.name not in disabled]
         self._general = [r for r in active if not r.ops]
         self._by_op: defaultdict[OpDef, list[Rule]] = defaultdict(lambda: list(self._general))
         for entry in active:
@@ -97,6 +129,12 @@ class Legalizer:
         for node in graph.nodes:
             if objection := self.validate(node):
                 raise Rejected(objection)
+        return graph
+
+    def finish(self, graph: Graph) -> Graph:
+        """Apply the graph rules to a partition."""
+        for entry in self._graph_rules:
+            graph = entry.function(graph, self.target)
         return graph
 
     def accepts(self, node: Node) -> bool:

@@ -8,8 +8,11 @@ import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor
 from qnn_ep.lowering.calc import Calc
-from qnn_ep.passes.legalize import is_plain, on_cpu, on_htp, rule
-from qnn_ep.qnn.graph import Node
+from qnn_ep.passes.legalize import graph_rule, is_plain, on_cpu, on_htp, rule
+from qnn_ep.passes.rewrite import with_inputs
+from qnn_ep.qnn.graph import Graph, Node
+from qnn_ep.qnn.target import Target
+from qnn_ep.rules.element_types import MAY_VANISH
 
 # Both a number in this range and its reciprocal are normal in half precision.
 _LEAST, _MOST = 2.0**-14, 2.0**14
@@ -95,6 +98,27 @@ def division_as_shift(b: Emitter, node: Node) -> Tensor | None:
         return None
     divisor = y.value.item()
     return c.sub(0, c.div(x, -y.value)) if divisor > 1 and divisor.bit_count() == 1 else None
+
+
+@graph_rule(
+    when=on_htp,
+    quirk="In `(x + constant) * scalar`, the constant's first element is added to all of `x`.",
+)
+def scaled_sum(graph: Graph, target: Target) -> Graph:
+    """With the constant as the first operand, the sum is right."""
+    scaled: set[Tensor] = set()
+    nodes = []
+    for node in reversed(graph.nodes):
+        by_scalar = any(x.is_constant and x.size == 1 for x in node.inputs)
+        passes_on = node.output in scaled and node.op in MAY_VANISH
+        if passes_on or (node.op is Op.ElementWiseMultiply and by_scalar):
+            scaled.update(node.inputs)
+        elif node.output in scaled and node.op is Op.ElementWiseAdd and _on_floats(node):
+            addend = node.inputs[1]
+            if addend.is_constant and addend.size > 1:
+                node = with_inputs(node, node.inputs[::-1])
+        nodes.append(node)
+    return Graph(graph.inputs, graph.outputs, nodes[::-1])
 
 
 @rule(Op.ElementWiseMod, when=on_cpu, quirk="Mod rounds integers to float32.")

@@ -8,9 +8,14 @@ import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.calc import Calc
-from qnn_ep.passes.legalize import is_plain, on_cpu, on_htp, rule
-from qnn_ep.qnn.graph import Node
-from qnn_ep.qnn.tensor import BOOL, FLOAT16, FLOAT32, INT32, DType
+from qnn_ep.passes.legalize import graph_rule, is_plain, on_cpu, on_htp, rule
+from qnn_ep.passes.rewrite import rewrite
+from qnn_ep.qnn.graph import Graph, Node
+from qnn_ep.qnn.target import Target
+from qnn_ep.qnn.tensor import BOOL, FLOAT16, FLOAT32, HALF_MAX, INT32, DType
+
+# HTP's compiler drops these where they change nothing, which makes other nodes neighbours.
+MAY_VANISH = (Op.Cast, Op.Reshape, Op.Transpose)
 
 
 def _computed_in(b: Emitter, node: Node, own: DType, wide: DType, start: int = 0) -> list[Tensor]:
@@ -71,12 +76,7 @@ def product_by_halves(b: Emitter, node: Node) -> Tensor | None:
     if x.is_float and not b.target.is_htp:
         return None
     require(not x.encoding, "a partial product has no encoding")
-    for axis in node.params["axes"]:
-        while (size := x.shape[axis]) > 1:
-            half = size // 2
-            pairs = c.mul(b.slice(x, axis, 0, half), b.slice(x, axis, half, 2 * half))
-            x = b.concat([pairs, b.slice(x, axis, 2 * half, size)], axis)
-    return b.reshape(x, node.output.shape)
+    return b.reshape(c.fold(Op.ElementWiseMultiply, x, node.params["axes"]), node.output.shape)
 
 
 @rule(Op.Cast)
@@ -113,3 +113,32 @@ def cast_to_bool(b: Emitter, node: Node) -> Tensor | None:
 )  # fmt: skip
 def non_finite_float32(b: Emitter, node: Node) -> None:
     require(node.inputs[0].dtype == FLOAT16, "HTP cannot tell NaN from infinity in float32")
+
+
+@rule(Op.IsInf, when=on_htp, quirk="IsInf swaps its flags for the two signs.")
+def infinity_by_sign(b: Emitter, node: Node) -> Tensor | None:
+    c, x = Calc(b), node.inputs[0]
+    if node.params["detect_negative"] == node.params["detect_positive"]:
+        return None
+    return c.less(x, -HALF_MAX) if node.params["detect_negative"] else c.greater(x, HALF_MAX)
+
+
+@graph_rule(
+    when=on_htp, quirk="A cast from float to integer and back is dropped, so the fraction stays."
+)
+def cast_round_trip(graph: Graph, target: Target) -> Graph:
+    """Puts an op between the two that changes no integer."""
+    truncated: set[Tensor] = set()
+    for node in graph.nodes:
+        x, y = node.inputs[0], node.output
+        if node.op in MAY_VANISH and is_integer(y) and (x.is_float or x in truncated):
+            truncated.add(y)
+
+    def step(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+        if node.op is not Op.Cast or node.inputs[0] not in truncated or not node.output.is_float:
+            return None
+        x = node.inputs[0]
+        kept = b.emit(Op.ElementWiseMaximum, x, b.constant(-(2**31), INT32))
+        return b.emit_into(Op.Cast, [kept], node.outputs)
+
+    return rewrite(graph, target, step) if truncated else graph

@@ -17,14 +17,14 @@ from qnn_ep.rules.element_types import is_integer
 
 _SHORT_INDEX = 2**15
 _EXACT_IN_FLOAT32 = 2**24
-# Up to these lengths, HTP's running sum is good enough for floats, and exact for integers.
-_FLOAT_RUN, _INTEGER_RUN = 64, 1024
+# Up to this length, a running sum in half precision is good enough.
+_FLOAT_RUN = 64
 _PAIRS = 1 << 22
 
 
 @rule(
     Op.Gather, when=on_htp,
-    quirk="Gather of floats by run-time indices, on the last axis but one, picks wrong elements.",
+    quirk="Gather of floats on the last axis but one can misread run-time indices.",
 )  # fmt: skip
 def gather_on_width(b: Emitter, node: Node) -> Tensor | None:
     (x, indices), axis, y = node.inputs, node.params["axis"], node.output
@@ -34,6 +34,22 @@ def gather_on_width(b: Emitter, node: Node) -> Tensor | None:
     inputs = [b.reshape(x, (outer, size, 1, inner)), b.reshape(indices, (-1,))]
     picked = b.emit_into(Op.Gather, inputs, [y.like((outer, indices.size, 1, inner))], axis=1)
     return b.reshape(picked[0], y.shape)
+
+
+@rule(
+    Op.Gather, when=on_htp,
+    quirk="Gather of many integer or quantized rows of 8, 16 or 32 bytes gets some wrong.",
+)  # fmt: skip
+def gather_of_short_rows(b: Emitter, node: Node) -> Tensor | None:
+    (x, indices), axis = node.inputs, node.params["axis"]
+    inner = prod(x.shape[axis + 1 :])
+    if x.is_float or inner * x.stored_dtype.itemsize not in (8, 16, 32):
+        return None
+    require(x.encoding == node.output.encoding, "a gather cannot change the encoding")
+    columns = b.transpose(b.reshape(x, (-1, x.shape[axis], inner)), (0, 2, 1))
+    picked = gather_at(b, b.reshape(columns, (-1, x.shape[axis])), b.reshape(indices, (-1,)), 1)
+    rows = b.transpose(b.reshape(picked, (-1, inner, indices.size)), (0, 2, 1))
+    return b.reshape(rows, node.output.shape)
 
 
 @rule(Op.GatherElements, when=on_htp, quirk="GatherElements keeps only 16 bits of an index.")
@@ -65,24 +81,17 @@ def integer_sum(b: Emitter, node: Node) -> Tensor | None:
     x = node.inputs[0]
     if not is_integer(x):
         return None
-    for axis in node.params["axes"]:
-        while (size := x.shape[axis]) > _INTEGER_RUN:
-            half = size // 2
-            pairs = Calc(b).add(b.slice(x, axis, 0, half), b.slice(x, axis, half, 2 * half))
-            x = b.concat([pairs, b.slice(x, axis, 2 * half, size)], axis)
-        sums = b.emit(Op.CumulativeSum, x, axis=axis, exclusive=False, reverse=False)
-        x = b.slice(sums, axis, -1, None)
-    return b.reshape(x, node.output.shape)
+    return b.reshape(Calc(b).fold(Op.ElementWiseAdd, x, node.params["axes"]), node.output.shape)
 
 
 @rule(
     Op.CumulativeSum, when=on_htp,
     quirk="A running sum of floats is kept in half precision, and stalls. "
-    "A long one of integers is rounded to float32.",
+    "One of integers is rounded to float32.",
 )  # fmt: skip
 def long_running_sum(b: Emitter, node: Node) -> Tensor | None:
     x, axis = node.inputs[0], node.params["axis"]
-    if x.shape[axis] <= (_INTEGER_RUN if is_integer(x) else _FLOAT_RUN):
+    if x.shape[axis] <= _FLOAT_RUN and not is_integer(x):
         return None
     require(not x.encoding, "a partial sum has no encoding")
     plain = not (node.params.get("exclusive") or node.params.get("reverse"))

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
-from qnn_ep.passes.legalize import on_htp, rule
+from qnn_ep.passes.legalize import on_cpu, rule
 from qnn_ep.passes.merge_axes import can_merge, rank_of, with_fewer_axes
 from qnn_ep.qnn.graph import Node
-from qnn_ep.qnn.tensor import HALF_MAX, INT32, MAX_RANK
+from qnn_ep.qnn.tensor import INT32, MAX_RANK
 
-# Weights are not read an extra time just to be checked.
-_CHECKED_ELEMENTS = 1 << 16
 _SAFE_ON_ANY_TYPE = (Op.Concat, Op.Pad)
 _SAFE_ON_REALS = (
     Op.BoundedDivide, Op.Convert, Op.Dequantize, Op.ElementWiseAdd, Op.ElementWiseDivide,
@@ -22,9 +20,14 @@ _SAFE_ON_REALS = (
 )  # fmt: skip
 
 
+def _ignores_axes(b: Emitter, node: Node) -> bool:
+    """Whether the node is right on `Tensor.stored_shape`, whatever its rank."""
+    return node.op is Op.Reshape or (node.op is Op.Cast and on_cpu(b.target))
+
+
 @rule()
 def at_most_five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
-    if node.op is Op.Reshape or rank_of(node) <= MAX_RANK:
+    if rank_of(node) <= MAX_RANK or _ignores_axes(b, node):
         return None
     require(can_merge(node), f"QNN has at most {MAX_RANK} axes")
     return with_fewer_axes(b, node, MAX_RANK)
@@ -33,6 +36,8 @@ def at_most_five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
 @rule(quirk="Most ops on five axes are refused; some crash, or mix up elements.")
 def five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
     if rank_of(node) < MAX_RANK or not can_merge(node) or node.op in _SAFE_ON_ANY_TYPE:
+        return None
+    if _ignores_axes(b, node):
         return None
     real = all(x.is_float or x.encoding for x in node.inputs)
     return None if real and node.op in _SAFE_ON_REALS else with_fewer_axes(b, node, MAX_RANK - 1)
@@ -45,17 +50,3 @@ def tensors_fit(b: Emitter, node: Node) -> None:
         if x.is_constant and x.stored_dtype == INT32 and not np.can_cast(x.dtype, INT32):
             fits = np.array_equal(x.value.astype(INT32), x.value)
             require(fits, "a constant does not fit the 32 bits that QNN computes integers in")
-
-
-@rule(when=on_htp)
-def constants_fit_half_precision(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
-    def too_large(x: Tensor) -> bool:
-        checked = x.is_constant and x.is_float and x.size <= _CHECKED_ELEMENTS
-        return checked and bool(np.abs(x.value).max() > HALF_MAX)
-
-    if not any(map(too_large, node.inputs)):
-        return None
-    inputs = [
-        b.constant(x.value.clip(-HALF_MAX, HALF_MAX)) if too_large(x) else x for x in node.inputs
-    ]
-    return b.emit_into(node.op, inputs, node.outputs, **node.params)
