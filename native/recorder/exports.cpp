@@ -137,12 +137,14 @@ QNN_EP_EXPORT const char* qnn_ep_dump_release(SharedDump* dump, int discard) {
   return attempt([&] { (*dump)->release(discard); });
 }
 
-// `library` may be null if nothing is computed.
-QNN_EP_EXPORT const char* qnn_ep_channel_open(SharedDump* dump, const char* library, int computes,
+// Calls go on to the channel `through`, or else to `library`. Both may be null if nothing is
+// computed.
+QNN_EP_EXPORT const char* qnn_ep_channel_open(SharedDump* dump, const char* library,
+                                              const QnnInterface_t* through, int computes,
                                               uint32_t backend_id,
                                               const QnnInterface_t** provider) {
   return attempt([&] {
-    const QnnInterface_t* real = library ? load_backend(library) : nullptr;
+    const QnnInterface_t* real = through || !library ? through : load_backend(library);
     *provider = open_table(std::make_unique<Channel>(*dump, real, computes, backend_id));
   });
 }

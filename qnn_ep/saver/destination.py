@@ -43,7 +43,7 @@ class Destination:
         self.thread = threading.get_ident()
         self._process = os.getpid()
         self._max_runs, self._max_bytes, self._keep_existing = max_runs, max_bytes, keep_existing
-        self._channels: dict[tuple[Path | None, int], int] = {}
+        self._channels: dict[tuple[Path | None, int, int], int] = {}
         self._users: Counter[int] = Counter()
 
     @property
@@ -69,13 +69,14 @@ class Destination:
                 warnings.warn(message, QnnWarning, stacklevel=2)
         return self.dump
 
-    def join(self, library: Path | None, options: Mapping[str, str]) -> int:
+    def join(self, library: Path | None, through: int, options: Mapping[str, str]) -> int:
         """The address of the provider for one more session."""
         dump = self.open()
         kind = str(options.get("backend_type", "")).strip().lower()
-        key = library, 0 if library else BACKEND_IDS.get(kind, BACKEND_IDS["htp"])
+        backend_id = 0 if library else BACKEND_IDS.get(kind, BACKEND_IDS["htp"])
+        key = library, through, backend_id
         if key not in self._channels:
-            self._channels[key] = dump.open_channel(library, self.computes, key[1])
+            self._channels[key] = dump.open_channel(library, through, self.computes, backend_id)
         address = self._channels[key]
         self._users[address] += 1
         dump.append({"session": {str(name): str(value) for name, value in options.items()}})

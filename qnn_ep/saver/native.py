@@ -24,7 +24,7 @@ _RECORDER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dump_seal": (None, c_void_p),
     "dump_stop": (None, c_void_p),
     "dump_release": (c_char_p, c_void_p, c_int),
-    "channel_open": (c_char_p, c_void_p, c_char_p, c_int, c_uint32, POINTER(c_void_p)),
+    "channel_open": (c_char_p, c_void_p, c_char_p, c_void_p, c_int, c_uint32, POINTER(c_void_p)),
     "channel_close": (None, c_void_p),
 }
 
@@ -95,11 +95,16 @@ class Dump:
             raise InputError(f"the recording in {self.folder} has ended")
         return self._handle
 
-    def open_channel(self, library: Path | None, computes: bool, backend_id: int) -> int:
-        """The address of a QnnInterface_t that records `library`, until `close_channel`."""
+    def open_channel(
+        self, library: Path | None, through: int, computes: bool, backend_id: int
+    ) -> int:
+        """The address of a QnnInterface_t that records, until `close_channel`.
+
+        It forwards to the channel at `through`, or if that is 0, to `library`.
+        """
         provider, path = c_void_p(), library and os.fsencode(library)
         if error := _recorder().qnn_ep_channel_open(
-            self._live(), path, computes, backend_id, byref(provider)
+            self._live(), path, through, computes, backend_id, byref(provider)
         ):
             raise InputError(f"cannot record to {self.folder}: {os.fsdecode(error)}")
         return provider.value or 0

@@ -40,33 +40,55 @@ def variable_mode() -> Literal["off", "dry", "live"]:
 
 
 class Recording:
-    """One session's part in a dump. Its QNN calls go through the QnnInterface_t at `address`."""
+    """One session's part in a dump. Its QNN calls go through the QnnInterface_t at `address`.
 
-    def __init__(self, destination: Destination, library: Path | None, options: Mapping[str, str]):
+    They then pass `through` the session's earlier recording, so that its dump misses no run.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        library: Path | None,
+        options: Mapping[str, str],
+        through: Recording | None = None,
+    ) -> None:
         self.destination = destination
         self.computes = destination.computes
-        self.address = destination.join(library, options)
+        self.address = destination.join(library, through.address if through else 0, options)
+        self._through, self._holders, self._is_closed = through, 1, False
+        if through:
+            through._holders += 1
 
     def close(self) -> None:
         """Call once the session's QNN objects are freed. Writes the C file when it is due."""
-        destination = self.destination
-        if destination.is_inherited:
+        if self.destination.is_inherited:
             return
         with lock:
-            address, self.address = self.address, 0
-            if not address:
-                return
-            destination.leave(address)
-            if destination.in_use:
-                return
-            try:
-                for folder in [key for key, value in _by_folder.items() if value is destination]:
-                    if folder in _kept_until_exit:
-                        destination.save()
-                    else:
-                        _by_folder.pop(folder).finish()
-            except InputError as error:
-                warn_of(error)
+            was_closed, self._is_closed = self._is_closed, True
+            if not was_closed:
+                self._release()
+
+    def _release(self) -> None:
+        self._holders -= 1
+        if self._holders:
+            return
+        self.destination.leave(self.address)
+        if self._through:
+            self._through._release()
+        if not self.destination.in_use:
+            _wind_up(self.destination)
+
+
+def _wind_up(destination: Destination) -> None:
+    """After its last session. A block is finished by whoever began it."""
+    for folder in [key for key, value in _by_folder.items() if value is destination]:
+        try:
+            if folder in _kept_until_exit:
+                destination.save()
+            else:
+                _by_folder.pop(folder).finish()
+        except InputError as error:
+            warn_of(error)
 
 
 def _absolute(folder: str | os.PathLike[str]) -> Path:
@@ -159,7 +181,8 @@ def late_provider(
             return None
         if late and late.destination is blocks[-1]:
             return late
-        return Recording(blocks[-1], backend_library, options)
+        through = own if own and not own.destination.finished else None
+        return Recording(blocks[-1], backend_library, options, through)
 
 
 def _vacate(folder: Path) -> None:

@@ -16,15 +16,17 @@ from qnn_ep.saver.replay import replay
 
 CLIENT = """
 import os, sys
-from support.dumps import qualcomm_session, small_model
+from support import qualcomm_session
+from support.dumps import small_model
 m = small_model()
+m.save("m.onnx")
 """
 
 
 def test_qualcomms_provider_is_recorded_with_its_context_binary():
     code = """
 config = {"ep.context_enable": "1", "ep.context_embed_mode": "1", "ep.context_file_path": "c.onnx"}
-first = qualcomm_session(m.bytes(), backend_path=sys.argv[1], config=config).run(None, m.feed)
+first = qualcomm_session("m.onnx", backend_path=sys.argv[1], config=config).run(None, m.feed)
 again = qualcomm_session("c.onnx", backend_path=os.environ["QNN_EP_RECORDER"]).run(None, m.feed)
 assert first[0].any() and (first[0] == again[0]).all()
 print("from the command")
@@ -43,7 +45,7 @@ print("from the command")
 def test_the_recorder_path_needs_no_setting_up():
     code = """
 import qnn_ep
-qualcomm_session(m.bytes(), backend_path=qnn_ep.get_recorder_path()).run(None, m.feed)
+qualcomm_session("m.onnx", backend_path=qnn_ep.get_recorder_path()).run(None, m.feed)
 """
     python(CLIENT + code)
     assert Path("saver_output/saver_output.c").exists()
@@ -124,7 +126,7 @@ def qualcomm_dump(tmp_path_factory):
     code = """
 from qnn_ep.runtime.discovery import find_backend
 saver = str(find_backend("saver"))
-qualcomm_session(m.bytes(), backend_type="htp", qnn_saver_path=saver).run(None, m.feed)
+qualcomm_session("m.onnx", qnn_saver_path=saver).run(None, m.feed)
 """
     python(CLIENT + code, cwd=folder)
     return folder / "saver_output"

@@ -140,7 +140,7 @@ def test_a_block_records_a_session_that_was_open_before(backend):
     assert replay("second", compiled=True).bit_for_bit
 
 
-def test_an_inner_block_takes_the_runs_meanwhile():
+def test_a_block_takes_no_run_from_a_sessions_own_dump():
     m = small_model()
     with qnn_ep.record("outer"):
         session = open_session(m)
@@ -150,7 +150,7 @@ def test_an_inner_block_takes_the_runs_meanwhile():
         session.run(None, m.feed)
     assert session.run(None, m.feed)[0].any()
     assert_replays("inner", runs=1)
-    assert_replays("outer", runs=2)
+    assert_replays("outer", runs=3)
 
 
 def test_an_exception_leaves_the_block_with_a_whole_dump():

@@ -33,22 +33,6 @@ def record_model(model, folder, runs=1, **options):
         return [session.run(None, model.feed) for _ in range(runs)][-1]
 
 
-def qualcomm_session(model, **options):
-    """A session on Qualcomm's provider, as a client that knows nothing of us."""
-    import onnxruntime as ort
-    import onnxruntime_qnn as peer
-
-    if not any(device.ep_name == peer.get_ep_name() for device in ort.get_ep_devices()):
-        ort.register_execution_provider_library(peer.get_ep_name(), peer.get_library_path())
-    devices = [device for device in ort.get_ep_devices() if device.ep_name == peer.get_ep_name()]
-    session_options = ort.SessionOptions()
-    session_options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    for key, value in options.pop("config", {}).items():
-        session_options.add_session_config_entry(key, value)
-    session_options.add_provider_for_devices(devices[:1], {"soc_model": "60", **options})
-    return ort.InferenceSession(model, session_options, enable_fallback=False)
-
-
 class Graph:
     """QNN ops, for what our own provider would refuse to send."""
 
