@@ -54,7 +54,7 @@ class Recording:
     ) -> None:
         self.destination = destination
         self.computes = destination.computes
-        self.address = destination.join(library, through.address if through else 0, options)
+        self.address: int = destination.join(library, through.address if through else 0, options)
         self._through, self._holders, self._is_closed = through, 1, False
         if through:
             through._holders += 1

@@ -113,15 +113,18 @@ def test_data_is_stored_once():
 
 def test_one_dump_holds_several_backends_partitions_and_shapes(cpu_backend):
     m = Model()
-    m.Tanh(m.Unique(m.Relu(m.input(normal(4), shape=["n"]))))
+    text = m.Cast(m.Relu(m.input(normal(4), shape=["n"])), to=8)  # Strings stay on the CPU.
+    m.Tanh(m.Cast(text, to=1))
     with qnn_ep.record("dump"):
         for backend in ("htp", "cpu"):
-            session = open_session(m, allow_cpu=True, backend_type=backend)
+            session = open_session(
+                m, allow_cpu=True, keep_small_partitions=True, backend_type=backend
+            )
             for size in (4, 9):
                 session.run(None, {"x0": normal(size)})
     trace = read_trace("dump")
     assert [library.kind for library in trace.libraries] == ["htp", "cpu"]
-    assert len(trace.runs) >= 4
+    assert len(trace.runs) == 8
     assert_replays("dump", runs=len(trace.runs))
     assert replay("dump", compiled=True).bit_for_bit
 
