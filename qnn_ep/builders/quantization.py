@@ -145,6 +145,14 @@ def _dequantized_constant(x: Tensor, given: _Parameters, dtype: DType) -> Tensor
     return replace(constants.deferred(x.shape, dtype, compute), quantized=quantized)
 
 
+@builder("DynamicQuantizeLinear", limits="only in the layers that dynamic quantization writes")
+def dynamic_quantize(b: Emitter, x: Tensor) -> Tensor:
+    raise Unsupported(
+        "QNN has no scales that change at run time, and its outputs do not only feed "
+        "MatMulInteger or ConvInteger layers with constant weights"
+    )
+
+
 @builder("Unwrap", domain=OWN_DOMAIN, quantized=True)
 def unwrap(b: Emitter, x: Tensor, like: Tensor) -> Tensor:
     """The real values that the integers of `x` would stand for in `like`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from qnn_ep.passes.dynamic_quantization import group_dynamic
 from qnn_ep.passes.unit import Unit
 from qnn_ep.qnn.tensor import Encoding
 from qnn_ep.source import SourceGraph, SourceNode
@@ -12,6 +13,7 @@ from qnn_ep.source import SourceGraph, SourceNode
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 OWN_DOMAIN = "qnn_ep"  # Of operators that only passes make.
 
+_NO_ANCHORS = (DEQUANTIZE, "DynamicQuantizeLinear")
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # Quantizers leave these between an op and its QuantizeLinear, for the backend to fuse.
 _TAILS = frozenset({"Add", "BatchNormalization", "Clip", "Relu", *_RESHAPES})
@@ -32,16 +34,21 @@ def group_qdq(
     """The units in order, with the Q and DQ nodes that belong to one moved into it."""
     if not any(map(_is_about_quantization, graph.nodes)):
         return units
-    grouping = _Grouping(graph, units, untouchable)
+    units = group_dynamic(graph, units, _singles(units, untouchable))
+    grouping = _Grouping(graph, _singles(units, untouchable))
     absorbed: set[SourceNode] = set()
     grouped = []
     for unit in units:
         if unit.root not in absorbed:
-            if unit.root.op != DEQUANTIZE and unit.root not in untouchable:
+            if unit.root.op not in _NO_ANCHORS and unit.root not in untouchable:
                 unit = grouping.widen(unit) or _on_real_values(graph, unit) or unit
             grouped.append(unit)
             absorbed.update(node for node in unit.members if node is not unit.root)
     return [unit for unit in grouped if unit.root not in absorbed]
+
+
+def _singles(units: list[Unit], untouchable: Collection[SourceNode]) -> set[SourceNode]:
+    return {u.root for u in units if u.steps == (u.root,) and u.root not in untouchable}
 
 
 def _is_about_quantization(node: SourceNode) -> bool:
@@ -49,15 +56,8 @@ def _is_about_quantization(node: SourceNode) -> bool:
 
 
 class _Grouping:
-    def __init__(
-        self, graph: SourceGraph, units: list[Unit], untouchable: Collection[SourceNode]
-    ) -> None:
-        self._graph = graph
-        self._single = {
-            unit.root
-            for unit in units
-            if unit.steps == (unit.root,) and unit.root not in untouchable
-        }
+    def __init__(self, graph: SourceGraph, single: Collection[SourceNode]) -> None:
+        self._graph, self._single = graph, single
 
     def widen(self, unit: Unit) -> Unit | None:
         before = self._dequantizers(unit.members)
