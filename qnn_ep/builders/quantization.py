@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn_ep.errors import Unsupported
 from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
-from qnn_ep.passes.qdq import OWN_DOMAIN
+from qnn_ep.lowering.fused import FUSED
 from qnn_ep.passes.raw import dequantize_as
 from qnn_ep.qnn import constants
 from qnn_ep.qnn.encodings import INT8, INT16, UINT8, UINT16, Grid
@@ -153,7 +153,7 @@ def dynamic_quantize(b: Emitter, x: Tensor) -> Tensor:
     )
 
 
-@builder("Unwrap", domain=OWN_DOMAIN, quantized=True)
+@builder("Unwrap", domain=FUSED, quantized=True)
 def unwrap(b: Emitter, x: Tensor, like: Tensor) -> Tensor:
     """The real values that the integers of `x` would stand for in `like`."""
     require(like.encoding, "the input is not quantized")
@@ -161,7 +161,7 @@ def unwrap(b: Emitter, x: Tensor, like: Tensor) -> Tensor:
     return dequantize(b, x, np.array(grid.scale, np.float32), np.array(grid.zero_point, grid.dtype))
 
 
-@builder("Wrap", domain=OWN_DOMAIN, quantized=True)
+@builder("Wrap", domain=FUSED, quantized=True)
 def wrap(b: Emitter, x: Tensor, like: Tensor) -> Tensor:
     """The inverse of Unwrap."""
     grid = Grid.of(like)

@@ -7,7 +7,6 @@ All that is folded is computed unsigned, where HTP has the most kernels.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,12 +17,18 @@ from qnn_ep.passes.legalize import Legalizer
 from qnn_ep.passes.quantized import StaysFloat, kinds
 from qnn_ep.passes.quantized.operands import norm_operands, product_operands
 from qnn_ep.passes.quantized.spans import Span, estimate
+from qnn_ep.passes.quantized.tables import Function, find_function, look_up
 from qnn_ep.passes.rewrite import rewrite, substituted, without_dead_nodes
 from qnn_ep.qnn.encodings import Grid, exact_grid, real
 from qnn_ep.qnn.graph import Graph, Node
+from qnn_ep.qnn.ops import F32, U32, Layout, OpDef
 from qnn_ep.qnn.tensor import HALF_MAX, Tensor
 
 _HALF_STEPS = 2048  # What half precision resolves of a range, at its ends.
+# The value to pad with stays real.
+_QUANTIZED_PAD = OpDef(Layout.AXES, name="Pad", scheme=U32, pad_amount=U32, pad_constant_value=F32)
+_CLAMPS = frozenset({Op.ElementWiseMaximum, Op.ElementWiseMinimum, Op.Relu, Op.ReluMinMax})
+_LINEAR = _CLAMPS | {Op.ElementWiseAdd, Op.ElementWiseMultiply, Op.ElementWiseSubtract}
 _ORDERINGS = {
     Op.ElementWiseLess: "left",
     Op.ElementWiseGreaterEqual: "left",
@@ -41,11 +46,11 @@ def fold_qdq(graph: Graph, legalizer: Legalizer) -> Graph:
         return graph
     if not any(node.op in (Op.Quantize, Op.Dequantize) for node in graph.nodes):
         return graph
-    has_product = any(node.op in kinds.PRODUCTS for node in graph.nodes)
-    # Chips before v73 have no product of two 16-bit operands.
-    for wide_weights in (True, False) if has_product else (True,):
+    # The second try is for chips before v73, which have no product of two 16-bit operands, and
+    # for functions that have no quantized kernel.
+    for last_resort in (False, True):
         try:
-            return legalizer.legalize(_Folding(graph, legalizer, wide_weights).run())
+            return legalizer.legalize(_Folding(graph, legalizer, last_resort).run())
         except Unsupported:
             continue
     return _in_float(graph, legalizer)
@@ -69,8 +74,8 @@ def _in_float(graph: Graph, legalizer: Legalizer) -> Graph:
 class _Folding:
     """Works back from each Quantize, and from each op that turns floats into flags or indices."""
 
-    def __init__(self, graph: Graph, legalizer: Legalizer, wide_weights: bool) -> None:
-        self._graph, self._wide_weights = graph, wide_weights
+    def __init__(self, graph: Graph, legalizer: Legalizer, last_resort: bool) -> None:
+        self._graph, self._last_resort = graph, last_resort
         self._b = Emitter(legalizer.target)
         self._producers = graph.producers()
         self._replaced: dict[Tensor, Tensor] = {}
@@ -94,11 +99,27 @@ class _Folding:
     def _quantize(self, x: Tensor, grid: Grid) -> Tensor:
         if x not in self._producers:
             return self._b.emit_into(Op.Quantize, [x], [grid.tensor(x.shape)])[0]
+        if function := self._tabulated(x):
+            table = look_up(self._b, self._stored(function.argument), function.evaluate, grid)
+            return self._b.reshape(table, x.shape)
         y = self._round(x, grid)
         low, high = grid.bounds
         if not self._error(x) <= max(0.75 * grid.scale, (high - low) / _HALF_STEPS):
             raise StaysFloat("the bounds of an inner tensor are too loose")
         return y
+
+    def _tabulated(self, y: Tensor) -> Function | None:
+        """The function that gives `y`, if a table of it is better than its ops."""
+        function = find_function(y, self._producers)
+        if function is None or not function.ops:
+            return None
+        if self._last_resort:
+            return function
+        if len(function.ops) == 1 or _CLAMPS.issuperset(function.ops):
+            return None
+        # A 16-bit table is dear, and the linear kernels are accurate.
+        wide = Grid.of(self._stored(function.argument)).is_wide
+        return None if wide and _LINEAR.issuperset(function.ops) else function
 
     def _decide(self, node: Node) -> bool:
         """Run a comparison or a search on the integers, where that is exact."""
@@ -211,11 +232,12 @@ class _Folding:
             given = self._given_grid(x) if node.op in kinds.CHOICES and not x.is_constant else None
             return self._stored(x) if given and given.dtype == grid.dtype else self._round(x, grid)
 
-        params: dict[str, Any] = dict(node.params)
+        op, params = node.op, dict(node.params)
         if kinds.pads_with_constant(node):
-            params["pad_constant_value"] = grid.nearest(params.get("pad_constant_value", 0.0))
+            steps = grid.nearest(params.get("pad_constant_value", 0.0)) - grid.zero_point
+            op, params["pad_constant_value"] = _QUANTIZED_PAD, steps * grid.scale
         inputs = [operand(x) for x in node.inputs]
-        return self._b.emit_into(node.op, inputs, [grid.tensor(node.output.shape)], **params)[0]
+        return self._b.emit_into(op, inputs, [grid.tensor(node.output.shape)], **params)[0]
 
     def _operands(self, node: Node, wide: bool) -> list[Tensor]:
         """The inputs of an arithmetic op, which computes in the widest of its types."""
@@ -227,7 +249,7 @@ class _Folding:
             ]
             if node.op in kinds.NORMS:
                 return norm_operands(b, inputs, wide=wide)
-            return product_operands(b, node, inputs, wide=wide, wide_weights=self._wide_weights)
+            return product_operands(b, node, inputs, wide=wide, wide_weights=not self._last_resort)
         inputs = [self._stored(x) for x in node.inputs]
         if wide or any(x.encoding and Grid.of(x).is_wide for x in inputs):
             return [convert(b, x, Grid.of(x).widened()) if x.encoding else x for x in inputs]
@@ -268,7 +290,7 @@ def _decides(node: Node) -> bool:
 
 def _threshold(limit: Tensor, grid: Grid, side: str) -> Tensor | None:
     """The integers that stand for a constant in a comparison, unless it lies beyond the grid."""
-    levels = grid.encoding.dequantize(np.arange(np.iinfo(grid.dtype).max + 1))
+    levels = grid.levels()
     if side == "left":
         steps = np.searchsorted(levels, real(limit), "left")
     else:

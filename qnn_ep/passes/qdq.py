@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from qnn_ep.passes.dynamic_quantization import group_dynamic
+from qnn_ep.lowering.fused import FUSED
 from qnn_ep.passes.unit import Unit
 from qnn_ep.qnn.tensor import Encoding
 from qnn_ep.source import SourceGraph, SourceNode
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
-OWN_DOMAIN = "qnn_ep"  # Of operators that only passes make.
 
 _NO_ANCHORS = (DEQUANTIZE, "DynamicQuantizeLinear")
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -149,13 +149,13 @@ def _on_real_values(graph: SourceGraph, unit: Unit) -> Unit | None:
     like = live[0].name
     real = {name: f"{name}\0real" for name in (*sources, *node.outputs) if name}
     steps = (
-        *(SourceNode("Unwrap", (x, like), (real[x],), domain=OWN_DOMAIN) for x in sources),
+        *(SourceNode("Unwrap", (x, like), (real[x],), domain=FUSED) for x in sources),
         replace(
             node,
             inputs=tuple(real.get(x, x) for x in node.inputs),
             outputs=tuple(real.get(y, y) for y in node.outputs),
         ),
-        *(SourceNode("Wrap", (real[y], like), (y,), domain=OWN_DOMAIN) for y in node.outputs if y),
+        *(SourceNode("Wrap", (real[y], like), (y,), domain=FUSED) for y in node.outputs if y),
     )
     return Unit(node, (node,), steps, (unit,))
 

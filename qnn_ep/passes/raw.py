@@ -1,4 +1,7 @@
-"""Between a quantized tensor and its plain integers, for ops that know nothing of encodings."""
+"""Between a quantized tensor and its plain integers, for ops that know nothing of encodings.
+
+HTP drops a Cast or Reshape that only changes the encoding, so that takes arithmetic here.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import numpy as np
 from qnn_ep.lowering import Emitter, Op, Tensor
 from qnn_ep.passes.conversions import convert
 from qnn_ep.qnn.encodings import Grid
+from qnn_ep.qnn.ops import OpDef
 from qnn_ep.qnn.tensor import FLOAT32, INT32
 
 
@@ -17,18 +21,14 @@ def raw_integers(b: Emitter, x: Tensor) -> Tensor:
     if x.is_constant:
         return replace(x, encoding=None)
     grid = Grid.of(x)
-    if not b.target.is_htp:
-        values = b.emit(Op.Dequantize, x, dtype=FLOAT32)
-        steps = b.emit(Op.ElementWiseDivide, values, b.scalar(grid.scale, like=values))
-        return _shifted(b, b.cast(b.emit(Op.ElementWiseRound, steps), INT32), grid.zero_point, x)
-    # On HTP a Cast ignores the encoding of an unsigned tensor, and only of that.
-    unsigned = convert(b, x, grid.unsigned())
-    if grid.is_wide:
-        counted = _relabelled(b, unsigned, Grid(unsigned.dtype, 1.0, 0))
-        integers = b.emit(Op.Convert, counted, dtype=INT32)
+    if b.target.is_htp:
+        counted = _relabelled(b, x, grid.unsigned()._replace(scale=1.0))
+        steps = b.emit(Op.Convert, counted, dtype=INT32)
     else:
-        integers = b.emit(Op.Cast, unsigned, dtype=INT32)
-    return _shifted(b, integers, np.iinfo(x.dtype).min, x)
+        values = b.emit(Op.Dequantize, x, dtype=FLOAT32)
+        values = b.emit(Op.ElementWiseDivide, values, b.scalar(grid.scale, like=values))
+        steps = b.cast(b.emit(Op.ElementWiseRound, values), INT32)
+    return _shifted(b, steps, grid.zero_point, Tensor(x.shape, x.dtype))
 
 
 def dequantize_as(b: Emitter, x: Tensor, grid: Grid) -> Tensor:
@@ -36,27 +36,43 @@ def dequantize_as(b: Emitter, x: Tensor, grid: Grid) -> Tensor:
     if x.encoding == grid.encoding:
         return b.emit(Op.Dequantize, x, dtype=FLOAT32)
     if not b.target.is_htp:
-        steps = b.cast(_plain(b, x), FLOAT32)
+        steps = b.cast(b.cast(raw_integers(b, x) if x.encoding else x, INT32), FLOAT32)
         steps = b.emit(Op.ElementWiseSubtract, steps, b.scalar(grid.zero_point, like=steps))
         return b.emit(Op.ElementWiseMultiply, steps, b.scalar(grid.scale, like=steps))
-    if x.encoding:
-        unsigned = convert(b, x, Grid.of(x).unsigned())
-    else:
-        unsigned = _shifted(b, x, -np.iinfo(x.dtype).min, Tensor(x.shape, INT32))
-    return b.emit(Op.Dequantize, _relabelled(b, unsigned, grid.unsigned()), dtype=FLOAT32)
-
-
-def _plain(b: Emitter, x: Tensor) -> Tensor:
-    return raw_integers(b, x) if x.encoding else x
+    grid = grid.unsigned()
+    if not x.encoding:
+        counts = _shifted(b, x, -np.iinfo(x.dtype).min, Tensor(x.shape, INT32))
+        x = b.emit_into(Op.Cast, [counts], [Grid(grid.dtype, 1.0, 0).tensor(x.shape)])[0]
+    return b.emit(Op.Dequantize, _relabelled(b, x, grid), dtype=FLOAT32)
 
 
 def _relabelled(b: Emitter, x: Tensor, grid: Grid) -> Tensor:
-    return b.emit_into(Op.Cast, [x], [grid.tensor(x.shape)])[0]
+    """The same integers, on the unsigned `grid`."""
+    old = Grid.of(x).unsigned()
+    x = convert(b, x, old)
+    if shift := old.zero_point - grid.zero_point:
+        moved = old._replace(zero_point=grid.zero_point)
+        zero = 0 if shift > 0 else -shift
+        addend = _scalar(old._replace(zero_point=zero), zero + shift)
+        x = _apply(b, Op.ElementWiseAdd, x, addend, moved)
+    if old.scale != grid.scale:
+        middle = 1 << (8 * grid.dtype.itemsize - 1)  # A small integer would cost precision.
+        factor = _scalar(Grid(grid.dtype, grid.scale / old.scale / middle, 0), middle)
+        x = _apply(b, Op.ElementWiseMultiply, x, factor, grid)
+    return x
 
 
-def _shifted(b: Emitter, x: Tensor, offset: int, like: Tensor) -> Tensor:
-    """`x + offset`, with the type of `like`. Both types are stored as int32."""
-    y = Tensor(x.shape, like.dtype)
+def _scalar(grid: Grid, stored: int) -> Tensor:
+    return Tensor((1,), grid.dtype, grid.encoding, np.array([stored], grid.dtype))
+
+
+def _apply(b: Emitter, op: OpDef, x: Tensor, operand: Tensor, grid: Grid) -> Tensor:
+    flat = b.reshape(x, x.stored_shape)
+    return b.reshape(b.emit_into(op, [flat, operand], [grid.tensor(flat.shape)])[0], x.shape)
+
+
+def _shifted(b: Emitter, x: Tensor, offset: int, y: Tensor) -> Tensor:
+    """Makes `y` as `x + offset`. Both are stored as int32."""
     if offset:
         return b.emit_into(Op.ElementWiseAdd, [x, b.constant(offset, INT32)], [y])[0]
     return b.emit_into(Op.Reshape, [x], [y])[0]

@@ -78,6 +78,11 @@ class Grid(NamedTuple):
         """Whether `other` is these values in another type, or what they were widened from."""
         return self.unsigned() in (other.unsigned(), other.widened())
 
+    def levels(self) -> Array:
+        """All its real values, in order."""
+        limits = np.iinfo(self.dtype)
+        return self.encoding.dequantize(np.arange(limits.min, limits.max + 1))
+
     def nearest(self, real: float) -> int:
         return int(self.encoding.quantize(np.array(real, np.float32), self.dtype))
 

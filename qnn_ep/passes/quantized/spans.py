@@ -144,6 +144,7 @@ def _normalized(node: Node, inputs: Spans) -> Span:
 _STEPS = (Op.ElementWiseCeil, Op.ElementWiseFloor, Op.ElementWiseRound, Op.ElementWiseSign)
 _ESTIMATES: dict[OpDef, Callable[[Node, Spans], Span]] = {
     Op.ElementWiseAdd: lambda node, xs: _add(*xs),
+    Op.BoundedDivide: _quotient,
     Op.ElementWiseDivide: _quotient,
     Op.ElementWiseMultiply: _product,
     Op.ElementWiseSubtract: lambda node, xs: _add(xs[0], _times(xs[1], -1)),

@@ -1,0 +1,119 @@
+"""HTP's limits and faults in quantized ops other than products."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from qnn_ep.lowering import Emitter, Op, Tensor, require
+from qnn_ep.passes.conversions import convert
+from qnn_ep.passes.legalize import on_htp, rule
+from qnn_ep.passes.quantized.tables import look_up
+from qnn_ep.qnn.encodings import UINT16, Grid
+from qnn_ep.qnn.graph import Node
+from qnn_ep.qnn.ops import HARD_SIGMOID
+
+_UNIT_GRID = Grid(UINT16, 2.0**-16, 0)
+_TANH_GRID = Grid(UINT16, 2.0**-15, 1 << 15)
+
+
+def _by_way_of(b: Emitter, node: Node, grid: Grid) -> Tensor:
+    """Compute the node into `grid`, and convert that to the node's own."""
+    (x, *rest), own = node.inputs, Grid.of(node.output)
+    x = convert(b, x, Grid.of(x).widened()) if grid.is_wide else x
+    y = b.emit_into(node.op, [x, *rest], [grid.tensor(node.output.shape)], **node.params)[0]
+    return convert(b, y, own)
+
+
+def _output_grid(node: Node) -> Grid | None:
+    return Grid.of(node.output) if node.output.encoding and node.inputs[0].encoding else None
+
+
+@rule(Op.Tanh, when=on_htp)
+def wide_tanh(b: Emitter, node: Node) -> Tensor | None:
+    """In 16 bits there is a kernel for just one output encoding."""
+    grid = _output_grid(node)
+    return _by_way_of(b, node, _TANH_GRID) if grid and grid.is_wide and grid != _TANH_GRID else None
+
+
+@rule(
+    Op.Softmax,
+    when=on_htp,
+    quirk="An 8-bit Softmax ignores the zero point of its output, and is many steps off when "
+    "those steps are much finer than 1/256.",
+)
+def softmax_encoding(b: Emitter, node: Node) -> Tensor | None:
+    grid = _output_grid(node)
+    if grid is None or grid.is_wide:
+        return None
+    if grid.scale < 0.75 / 256:
+        return _by_way_of(b, node, grid.widened())
+    unsigned = grid.unsigned()
+    return _by_way_of(b, node, unsigned._replace(zero_point=0)) if unsigned.zero_point else None
+
+
+@rule(
+    Op.ElementWiseLog,
+    when=on_htp,
+    quirk="A 16-bit Log wraps around at the ends of its range, and is inexact for small inputs.",
+)
+def wide_log(b: Emitter, node: Node) -> Tensor | None:
+    grid = _output_grid(node)
+    return look_up(b, node.inputs[0], np.log, grid) if grid and grid.is_wide else None
+
+
+@rule(
+    Op.CumulativeSum,
+    when=on_htp,
+    quirk="A quantized running sum carries on from its own rounded and saturated output.",
+)
+def quantized_running_sum(b: Emitter, node: Node) -> None:
+    require(not node.output.encoding, "a running sum cannot be quantized")
+
+
+@rule(
+    Op.ElementWiseNeuron,
+    when=on_htp,
+    quirk="A 16-bit HardSigmoid ignores its output encoding, and always covers 0 to 1.",
+)
+def wide_hard_sigmoid(b: Emitter, node: Node) -> Tensor | None:
+    grid = _output_grid(node)
+    if not (grid and grid.is_wide and node.params["operation"] == HARD_SIGMOID):
+        return None
+    fits = grid.unsigned().zero_point == 0 and abs(grid.scale / _UNIT_GRID.scale - 1) < 2**-15
+    return None if fits else _by_way_of(b, node, _UNIT_GRID)
+
+
+@rule(Op.L2Norm, when=on_htp, quirk="A 16-bit L2Norm wraps around instead of saturating.")
+def wide_l2_norm(b: Emitter, node: Node) -> Tensor | None:
+    grid = _output_grid(node)
+    if not (grid and grid.is_wide) or (grid.bounds[0] < -1.001 and grid.bounds[1] > 1.001):
+        return None
+    return _by_way_of(b, node, Grid.covering(-1.01, 1.01))
+
+
+@rule(
+    Op.RmsNorm,
+    when=on_htp,
+    quirk="An 8-bit RmsNorm is wrong for many shapes, such as [1, 9, 2, 32] and [3, 64, 32].",
+)
+def narrow_rms_norm(b: Emitter, node: Node) -> Tensor | None:
+    grid = _output_grid(node)
+    return _by_way_of(b, node, grid.widened()) if grid and not grid.is_wide else None
+
+
+@rule(
+    Op.Prelu,
+    when=on_htp,
+    quirk="Prelu with 16-bit slopes fails to finalize unless they vary on the last axis alone.",
+)
+def wide_slopes(b: Emitter, node: Node) -> Tensor | None:
+    x, slope = node.inputs
+    if not (slope.encoding and Grid.of(slope).is_wide) or slope.size == prod(slope.shape[-1:]):
+        return None
+    require(slope.size in slope.shape, "16-bit slopes may vary on one axis only")
+    axis = slope.shape.index(slope.size) - slope.rank
+    moved = b.moveaxis(x, axis, -1)
+    inputs = [moved, b.reshape(slope, (-1,))]
+    return b.moveaxis(b.emit_into(Op.Prelu, inputs, [node.output.like(moved.shape)])[0], -1, axis)
