@@ -80,8 +80,10 @@ def conv_integer(
     positions = np.pad(positions, ((0, 0), *win.pad_pairs), constant_values=size)
     extents = [(k - 1) * d + 1 for k, d in zip(w.shape[2:], win.dilations, strict=True)]
     spatial = range(1, x.rank - 1)
-    windows = np.lib.stride_tricks.sliding_window_view(positions, extents, tuple(spatial))  # type: ignore[call-overload]
-    windows = windows[(slice(None), *(slice(None, None, n) for n in (*win.strides, *win.dilations)))]
+    windows = np.lib.stride_tricks.sliding_window_view(positions, extents, tuple(spatial))
+    windows = windows[
+        (slice(None), *(slice(None, None, n) for n in (*win.strides, *win.dilations)))
+    ]
     windows = windows.reshape(group, w.shape[1], places, -1).swapaxes(1, 2)
 
     images = b.reshape(_centred(b, x, x_zero_point, -1), (batch, size))

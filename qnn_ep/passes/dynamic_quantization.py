@@ -21,7 +21,9 @@ class _Layer(NamedTuple):
     steps: tuple[SourceNode, ...]
 
 
-def group_dynamic(graph: SourceGraph, units: list[Unit], free: Collection[SourceNode]) -> list[Unit]:
+def group_dynamic(
+    graph: SourceGraph, units: list[Unit], free: Collection[SourceNode]
+) -> list[Unit]:
     """`free` has the nodes that are units of their own, and may be taken."""
     roots = [u.root for u in units if u.root.op == "DynamicQuantizeLinear" and u.root in free]
     if not roots:

@@ -15,7 +15,13 @@ from qnn_ep.lowering import Emitter, Op, require
 from qnn_ep.passes.conversions import convert
 from qnn_ep.passes.legalize import Legalizer
 from qnn_ep.passes.quantized import StaysFloat, kinds
-from qnn_ep.passes.quantized.operands import norm_operands, product_operands
+from qnn_ep.passes.quantized.operands import (
+    Needs,
+    as_convolution,
+    has_wide_weights,
+    norm_operands,
+    product_operands,
+)
 from qnn_ep.passes.quantized.spans import Span, estimate
 from qnn_ep.passes.quantized.tables import Function, find_function, look_up
 from qnn_ep.passes.rewrite import rewrite, substituted, without_dead_nodes
@@ -46,8 +52,6 @@ def fold_qdq(graph: Graph, legalizer: Legalizer) -> Graph:
         return graph
     if not any(node.op in (Op.Quantize, Op.Dequantize) for node in graph.nodes):
         return graph
-    # The second try is for chips before v73, which have no product of two 16-bit operands, and
-    # for functions that have no quantized kernel.
     for last_resort in (False, True):
         try:
             return legalizer.legalize(_Folding(graph, legalizer, last_resort).run())
@@ -72,10 +76,13 @@ def _in_float(graph: Graph, legalizer: Legalizer) -> Graph:
 
 
 class _Folding:
-    """Works back from each Quantize, and from each op that turns floats into flags or indices."""
+    """Works back from each Quantize, and from each op that turns floats into flags or indices.
+
+    As a `last_resort` it tabulates any function, and spends no wide weights on exactness.
+    """
 
     def __init__(self, graph: Graph, legalizer: Legalizer, last_resort: bool) -> None:
-        self._graph, self._last_resort = graph, last_resort
+        self._graph, self._legalizer, self._last_resort = graph, legalizer, last_resort
         self._b = Emitter(legalizer.target)
         self._producers = graph.producers()
         self._replaced: dict[Tensor, Tensor] = {}
@@ -219,6 +226,8 @@ class _Folding:
             return self._choose(node, grid)
         if not node.inputs[0].is_float or node.op is Op.Cast:
             raise StaysFloat(f"{node.op.name} does not read quantized values")
+        if node.op is Op.Batchnorm and y.rank == 4 and all(p.is_constant for p in node.inputs[1:]):
+            node = as_convolution(b, node, self._stored(node.inputs[0]))
         inputs = self._operands(node, grid.is_wide)
         inner = grid.widened() if Grid.of(inputs[0]).is_wide else grid
         result = b.emit_into(node.op, inputs, [inner.tensor(y.shape)], **node.params)[0]
@@ -247,9 +256,10 @@ class _Folding:
             inputs += [
                 x.quantized or x if x.is_constant else self._stored(x) for x in node.inputs[1:]
             ]
+            needs = Needs(wide, has_wide_weights(self._legalizer), exact=not self._last_resort)
             if node.op in kinds.NORMS:
-                return norm_operands(b, inputs, wide=wide)
-            return product_operands(b, node, inputs, wide=wide, wide_weights=not self._last_resort)
+                return norm_operands(b, inputs, needs)
+            return product_operands(b, node, inputs, needs)
         inputs = [self._stored(x) for x in node.inputs]
         if wide or any(x.encoding and Grid.of(x).is_wide for x in inputs):
             return [convert(b, x, Grid.of(x).widened()) if x.encoding else x for x in inputs]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from qnn_ep.passes.dynamic_quantization import group_dynamic
 from qnn_ep.lowering.fused import FUSED
+from qnn_ep.passes.dynamic_quantization import group_dynamic
 from qnn_ep.passes.unit import Unit
 from qnn_ep.qnn.tensor import Encoding
 from qnn_ep.source import SourceGraph, SourceNode

@@ -98,6 +98,11 @@ PER_CHANNEL, ASYMMETRIC = {"axis": 0}, {"dtype": "uint8", "symmetric": False}
 WINDOW = {"kernel_shape": [2, 2], "strides": [2, 2]}
 PADDED = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}
 PADS = [0, 0, 1, 1, 0, 0, 1, 0]
+FUNCTIONS = (
+    "Abs", "Atan", "Ceil", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish",
+    "LeakyRelu", "Mish", "Neg", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus",
+    "Softsign", "Tanh",
+)  # fmt: skip
 
 CASES = {
     # Convolutions
@@ -119,7 +124,9 @@ CASES = {
     "conv_clip": conv(then=lambda m, y: m.Clip(y, -1.0, 6.0)),
     "conv_live_weights": lambda m, c, h, w: m.Conv(m.x(1, c, h + 2, w + 2), m.x(4, c, 3, 3)),
     "conv_transpose": conv("ConvTranspose", strides=[2, 2]),
-    "conv_transpose_per_channel": conv("ConvTranspose", (2, 2), weights={"axis": 1}, strides=[2, 2]),
+    "conv_transpose_per_channel": conv(
+        "ConvTranspose", (2, 2), weights={"axis": 1}, strides=[2, 2]
+    ),
     "conv_transpose_grouped": conv("ConvTranspose", group=2, strides=[2, 2]),
     "conv_transpose_padded": conv(
         "ConvTranspose", strides=[2, 2], pads=[1, 1, 1, 1], output_padding=[1, 1]
@@ -133,13 +140,17 @@ CASES = {
     "matmul_uint4": matmul(bits=4, axis=1, **ASYMMETRIC),
     "matmul_uint16": matmul(dtype="uint16", symmetric=False),
     "matmul_live": lambda m, c, h, w: m.MatMul(m.x(1, 2, h, 8 * c), m.x(1, 2, 8 * c, w)),
-    "matmul_batched_weights": lambda m, c, h, w: m.MatMul(m.x(2, h, 8 * c), m.w(2, 8 * c, w, axis=2)),
+    "matmul_batched_weights": lambda m, c, h, w: m.MatMul(
+        m.x(2, h, 8 * c), m.w(2, 8 * c, w, axis=2)
+    ),
     "matmul_weights_first": lambda m, c, h, w: m.MatMul(m.w(h, 8 * c), m.x(2, 8 * c, w)),
     "matmul_add": lambda m, c, h, w: m.Add(matmul()(m, c, h, w), m.normal(w)),
     "gemm": gemm(PER_CHANNEL),
     "gemm_asymmetric": gemm(ASYMMETRIC),
     "gemm_alpha_beta": gemm({}, alpha=0.5, beta=2.0),
-    "einsum": lambda m, c, h, w: m.Einsum(m.x(2, h, 8 * c), m.x(2, w, 8 * c), equation="bik,bjk->bij"),
+    "einsum": lambda m, c, h, w: m.Einsum(
+        m.x(2, h, 8 * c), m.x(2, w, 8 * c), equation="bik,bjk->bij"
+    ),
     # Pooling and resizing
     "max_pool": unary("MaxPool", **WINDOW),
     "max_pool_padded": unary("MaxPool", **PADDED),
@@ -150,7 +161,9 @@ CASES = {
     "average_pool_ceil": unary("AveragePool", ceil_mode=1, **WINDOW),
     "global_average_pool": unary("GlobalAveragePool"),
     "global_max_pool": unary("GlobalMaxPool"),
-    "resize_nearest": resize("nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"),
+    "resize_nearest": resize(
+        "nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    ),
     "resize_nearest_fraction": resize("nearest", 1.5),
     "resize_linear": resize("linear"),
     "resize_linear_corners": resize("linear", coordinate_transformation_mode="align_corners"),
@@ -169,11 +182,7 @@ CASES = {
     "softmax_channels": unary("Softmax", axis=1),
     "log_softmax": unary("LogSoftmax"),
     # Functions of one value
-    **{
-        op.lower(): unary(op)
-        for op in "Abs Atan Ceil Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Mish "
-        "Neg Relu Round Selu Sigmoid Sign Sin Softplus Softsign Tanh".split()
-    },
+    **{op.lower(): unary(op) for op in FUNCTIONS},
     **{op.lower(): on_positives(op) for op in ("Log", "Reciprocal", "Sqrt")},
     "clip": unary("Clip", -0.5, 1.0),
     "quick_gelu": unary("QuickGelu", **MS),
@@ -209,14 +218,18 @@ CASES = {
     "requantize": lambda m, c, h, w: m.x(c, h, w),
     "reshape": unary("Reshape", [-1]),
     "transpose": unary("Transpose", perm=[0, 3, 1, 2]),
-    "transpose_rank6": lambda m, c, h, w: m.Transpose(m.x(2, 2, h, 2, w, c), perm=[0, 1, 3, 2, 4, 5]),
+    "transpose_rank6": lambda m, c, h, w: m.Transpose(
+        m.x(2, 2, h, 2, w, c), perm=[0, 1, 3, 2, 4, 5]
+    ),
     "slice": unary("Slice", [1, -1], [99, -99], [2, 3], [1, -1]),
     "split": unary("Split", axis=3, num_outputs=2, outputs=2),
     "concat": lambda m, c, h, w: m.Concat(m.x(1, c, h, w), m.positive(1, 3, h, w), axis=1),
     "concat_constant": lambda m, c, h, w: m.Concat(m.c(m.normal(1, 1, w)), m.x(1, h, w), axis=1),
     "expand": lambda m, c, h, w: m.Expand(m.x(c, 1, w), [2, c, h, w]),
     "tile": unary("Tile", [1, 2, 1, 2]),
-    "depth_to_space": lambda m, c, h, w: m.DepthToSpace(m.x(1, 4 * c, h, w), blocksize=2, mode="CRD"),
+    "depth_to_space": lambda m, c, h, w: m.DepthToSpace(
+        m.x(1, 4 * c, h, w), blocksize=2, mode="CRD"
+    ),
     "space_to_depth": lambda m, c, h, w: m.SpaceToDepth(m.x(1, c, 2 * h, 2 * w), blocksize=2),
     "pad_zero": unary("Pad", PADS),
     "pad_value": unary("Pad", PADS, 5.0),

@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 import pytest
-
 from support import Model, check, check_declined, normal, qnn_ops, single
 from support.qdq import TYPES, Quantized, check_steps, fit, quantized
 
@@ -26,7 +25,7 @@ def test_quantize_and_dequantize(dtype, size, backend):
 @pytest.mark.parametrize("shape", [(), (2, 1, 3, 2, 2, 3)])
 def test_scalars_and_high_ranks(shape, backend):
     m = Model()
-    m.qdq(m.Relu(m.qdq(m.input(normal(*shape)), 1 / 32, np.int8(3))), 1 / 32, np.int8(3))
+    m.qdq(m.Relu(m.qdq(m.input(normal(*shape)), 1 / 32, np.uint8(99))), 1 / 32, np.uint8(3))
     check(m, atol=1 / 32, backend_type=backend)
 
 
@@ -51,8 +50,8 @@ def test_several_scales(dtype, blocked, backend):
     there = single("QuantizeLinear", x, scale, zero, **attributes)
     back = single("DequantizeLinear", steps, scale, zero, **attributes)
     if backend == "htp" and "16" in dtype:
-        check_declined(there, "half precision")
-        check_declined(back, "half precision")
+        check_declined(there, "half precision", offload_graph_io_quantization=0)
+        check_declined(back, "half precision", offload_graph_io_quantization=0)
     else:
         check_steps(there, 1, backend_type=backend)
         check(back, backend_type=backend)
@@ -61,14 +60,14 @@ def test_several_scales(dtype, blocked, backend):
 def test_int32_at_run_time(cpu_backend):
     m = single("DequantizeLinear", np.array([-100_000, 7, 3_000_000], "i4"), 1e-4)
     check(m, backend_type="cpu")
-    check_declined(m, "half precision")
+    check_declined(m, "half precision", offload_graph_io_quantization=0)
 
 
 def test_four_bit_activations_are_declined():
     m = Model()
     steps = m.QuantizeLinear(m.input(normal(8)), 0.5, output_dtype=onnx.TensorProto.INT4)
     m.DequantizeLinear(steps, 0.5)
-    check_declined(m, "8 or 16 bits")
+    check_declined(m, "8 or 16 bits", offload_graph_io_quantization=0)
 
 
 def test_constants_are_quantized_when_the_graph_is_built(backend):
@@ -90,7 +89,10 @@ def test_quantized_tensor_read_as_integers(dtype, backend):
 def test_integers_read_with_another_encoding(dtype, backend):
     m = Model()
     x = m.input(every_value(dtype))
-    computed = m.Cast(m.input(every_value(dtype).astype("i4")), to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    computed = m.Cast(
+        m.input(every_value(dtype).astype("i4")),
+        to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
+    )
     for source, scale, zero in ((x, 0.0123, 77), (x, 0.3, 5), (x, 0.001, 120), (computed, 0.3, 5)):
         m.DequantizeLinear(source, scale, np.array(zero, dtype))
     check(m, rtol=2e-6, atol=4e-4, backend_type=backend)
@@ -138,7 +140,7 @@ def test_signed_tensors_are_converted_only_at_the_edges(dtype):
     y = m.x(4, 16)
     for op in ("Abs", "Neg"):
         y = m.qdq(m.node(op, y), *fit(np.array([-4, 4]), dtype))
-    assert qnn_ops(check_steps(m.finish(m.Abs(y)), 3)).count("Convert") == 2
+    assert qnn_ops(check_steps(m.finish(m.Abs(y)), 4)).count("Convert") == 2
 
 
 def test_a_range_beyond_half_precision_is_declined_if_it_needs_float():

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-
 from support import Model, check, check_declined, normal, qnn_ops, reference, single
 from support.qdq import check_steps, nibbles
 
@@ -72,7 +71,11 @@ QLINEAR = {
     "average_pool": unary("QLinearAveragePool", 0.015, kernel_shape=[2, 2], strides=[2, 2]),
     "global_average_pool": unary("QLinearGlobalAveragePool", 0.005, channels_last=1),
     "concat": lambda m, t: m.QLinearConcat(
-        *encoding(0.03, t), *activation(m, t, 2, 3), *activation(m, t, 2, 5, scale=0.03), axis=1, **MS
+        *encoding(0.03, t),
+        *activation(m, t, 2, 3),
+        *activation(m, t, 2, 5, scale=0.03),
+        axis=1,
+        **MS,
     ),
     "where": lambda m, t: m.QLinearWhere(
         m.input(normal(4, 8) > 0),
@@ -115,12 +118,19 @@ def test_integers_moved_between_qlinear_operators_stay_quantized(dtype, backend)
 def test_a_scale_that_comes_at_run_time_is_declined():
     m = Model()
     m.QuantizeLinear(m.input(normal(8)), m.input(np.float32(0.1)), np.uint8(3))
-    check_declined(m, "'scale' must be a constant")
+    check_declined(m, "'scale' must be a constant", offload_graph_io_quantization=0)
 
 
 @pytest.mark.parametrize(
     ("bits", "block_size", "zero_points"),
-    [(4, 32, None), (4, 16, "packed"), (4, 32, "float"), (8, 32, "packed"), (2, 16, None), (4, 128, None)],
+    [
+        (4, 32, None),
+        (4, 16, "packed"),
+        (4, 32, "float"),
+        (8, 32, "packed"),
+        (2, 16, None),
+        (4, 128, None),
+    ],
 )
 def test_matmul_nbits(bits, block_size, zero_points, backend):
     k, n = 80, 12
@@ -154,14 +164,22 @@ def test_gather_block_quantized(kind, with_zero_points, backend):
 
 @pytest.mark.parametrize(
     "quantization",
-    [((), {}), ((12,), {"axis": 1}), ((40,), {"axis": 0}), ((3, 12), {"axis": 0, "block_size": 16})],
+    [
+        ((), {}),
+        ((12,), {"axis": 1}),
+        ((40,), {"axis": 0}),
+        ((3, 12), {"axis": 0, "block_size": 16}),
+    ],
 )
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2"])
 def test_weight_only(dtype, quantization, backend):
     m, (shape, attributes) = Model(), quantization
     scale = np.asarray((np.abs(normal(*shape)) + 0.5) / np.iinfo(dtype).max, "f4")
     zero = np.asarray(integers(dtype, *shape) // 2)
-    m.MatMul(m.input(normal(3, 40)), m.DequantizeLinear(integers(dtype, 40, 12), scale, zero, **attributes))
+    m.MatMul(
+        m.input(normal(3, 40)),
+        m.DequantizeLinear(integers(dtype, 40, 12), scale, zero, **attributes),
+    )
     assert FLOAT_EDGES.isdisjoint(qnn_ops(check(m, backend_type=backend)))
 
 
@@ -225,7 +243,9 @@ def test_matmul_integer_is_exact(shapes, backend):
 )
 def test_conv_integer_is_exact(attributes, backend):
     x, w = integers("u1", 2, 4, 7, 6), integers("u1", 6, 4 // attributes.get("group", 1), 3, 2)
-    check(single("ConvInteger", x, w, np.uint8(3), np.uint8(99), **attributes), backend_type=backend)
+    check(
+        single("ConvInteger", x, w, np.uint8(3), np.uint8(99), **attributes), backend_type=backend
+    )
 
 
 def test_a_large_integer_product_is_declined():

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from qnn_ep.lowering import Emitter
+from qnn_ep.lowering import Emitter, Op
 from qnn_ep.passes.conversions import convert
+from qnn_ep.passes.legalize import Legalizer
 from qnn_ep.passes.quantized import StaysFloat
 from qnn_ep.passes.quantized.kinds import channel_axis
 from qnn_ep.qnn import constants
@@ -15,6 +17,7 @@ from qnn_ep.qnn.encodings import (
     INT8,
     INT16,
     MAX_WEIGHT16,
+    UINT8,
     UINT16,
     Grid,
     bias_constant,
@@ -32,20 +35,37 @@ _CHEAP_PRODUCT = 1 << 20
 _MAX_BIAS = 2.0**30
 
 
-def product_operands(
-    b: Emitter, node: Node, inputs: list[Tensor], *, wide: bool, wide_weights: bool
-) -> list[Tensor]:
-    """`inputs` are quantized, but for constants, which may be real.
+class Needs(NamedTuple):
+    wide: bool  # The result has 16 bits.
+    wide_weights: bool  # The chip can multiply two 16-bit operands.
+    exact: bool  # Use that to keep HTP from rounding 8-bit weights afresh, where it is cheap.
 
-    `wide` says that the result has 16 bits, and `wide_weights` that the weights may.
-    """
+
+def has_wide_weights(legalizer: Legalizer) -> bool:
+    """Chips before v73 have no such kernels."""
+    x, w = (Grid(dtype, 1.0, 0).tensor((32, 32)) for dtype in (UINT16, INT16))
+    return legalizer.validate(Node(Op.MatMul, (x, w), (x,), {})) is None
+
+
+def as_convolution(b: Emitter, node: Node, x: Tensor) -> Node:
+    """A Batchnorm of the quantized `x`. With a scale for each channel, 8 bits hold its gains."""
+    image, gain, *bias = node.inputs
+    kernel = b.reshape(gain, (1, 1, 1, -1))
+    steps = _rounded_weights(kernel, 3, 127, Grid.of(x).widened(), bias)
+    inputs = image, replace(kernel, quantized=steps), *bias
+    params = {"stride": (1, 1), "pad_amount": ((0, 0), (0, 0))}
+    return Node(Op.DepthWiseConv2d, inputs, node.outputs, params, node.origin)
+
+
+def product_operands(b: Emitter, node: Node, inputs: list[Tensor], needs: Needs) -> list[Tensor]:
+    """`inputs` are quantized, but for constants, which may be real."""
     x, w, *bias = inputs
     axis, grid = channel_axis(node), Grid.of(x)
     if bias and (axis is None or not bias[0].is_constant or bias[0].rank != 1):
         raise StaysFloat("only a constant vector can be the bias of a quantized product")
-    wide = wide or grid.is_wide
+    wide, wide_weights = needs.wide or grid.is_wide, needs.wide_weights
     # HTP rounds 8-bit weights afresh if they lie more than 127 steps from their zero point.
-    exact = wide and wide_weights and _multiplications(node) <= _CHEAP_PRODUCT
+    exact = wide and wide_weights and needs.exact and _multiplications(node) <= _CHEAP_PRODUCT
     if not w.is_constant:
         w = _live_weights(b, w, exact, wide_weights)
     elif narrow := _narrow_weights(w, axis, exact):
@@ -123,9 +143,10 @@ def _own_scale(bias: Tensor) -> Tensor:
     return scaled
 
 
-def norm_operands(b: Emitter, inputs: list[Tensor], *, wide: bool) -> list[Tensor]:
+def norm_operands(b: Emitter, inputs: list[Tensor], needs: Needs) -> list[Tensor]:
     """The gain is unsigned, and symmetric if it has 16 bits. The bias is int32."""
     x, *parameters = inputs
+    wide = needs.wide or Grid.of(x).is_wide
     if not all(p.is_constant for p in parameters):
         raise StaysFloat("the gain and bias of a quantized norm must be constants")
     if parameters:
@@ -134,7 +155,11 @@ def norm_operands(b: Emitter, inputs: list[Tensor], *, wide: bool) -> list[Tenso
             grid = Grid.of(gain).unsigned()
         else:
             values = real(gain)
-            grid = exact_grid(values) or Grid.symmetric(float(np.abs(values).max()), UINT16)
+            if wide or needs.wide_weights:
+                rounded = Grid.symmetric(float(np.abs(values).max()), UINT16)
+            else:
+                rounded = Grid.covering(float(values.min()), float(values.max()), UINT8)
+            grid = exact_grid(values) or rounded
         wide, parameters[0] = wide or grid.is_wide, convert(b, gain, grid)
     for bias in parameters[1:]:
         if not (bias.dtype == INT32 and bias.encoding and bias.encoding.axis is None):
