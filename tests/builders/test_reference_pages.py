@@ -16,7 +16,7 @@ def test_operator_reference_is_current():
 
 
 def test_example_builder_puts_its_operator_on_the_backend(backend):
-    attributes = {"offset": [1.0, 2.0, 3.0], "scale": [0.5], "domain": "ai.onnx.ml"}
+    attributes = {"offset": [1.0, 2.0, 3.0], "scale": [0.5, 2.0, -1.0], "domain": "ai.onnx.ml"}
     model = single("Scaler", normal(4, 3), **attributes)
     check_declined(model, "no builder", backend_type=backend)
     example = {"__name__": "example"}

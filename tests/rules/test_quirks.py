@@ -77,9 +77,10 @@ OWN_MODULES = ("arithmetic", "element_types", "indexing", "limits")
 
 
 def assert_needed(name, model, **options):
-    check(model, **options)
+    # The fault comes first: right values that are left in the backend's memory could hide it.
     with pytest.raises((AssertionError, BackendError)):
         check(model, disable_quirks=name, **options)
+    check(model, **options)
 
 
 @pytest.mark.parametrize(("name", "model"), ON_HTP, ids=[name for name, _ in ON_HTP])
