@@ -6,11 +6,13 @@ One walk carries a pending permutation for each tensor, and emits it only where 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 from qnn_ep.lowering import Emitter, Op
 from qnn_ep.passes.legalize import Legalizer
-from qnn_ep.passes.rewrite import with_inputs, without_dead_nodes
+from qnn_ep.passes.rewrite import is_move, with_inputs, without_dead_nodes
 from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.ops import Layout
 from qnn_ep.qnn.tensor import MAX_RANK, Shape, Tensor
@@ -59,6 +61,12 @@ def _keeps_order(shape: Shape, perm: Perm) -> bool:
     return order == sorted(order)
 
 
+def _is_fixed(node: Node) -> bool:
+    if node.op is Op.Prelu:
+        return node.inputs[1].size > 1
+    return node.op.layout is Layout.FIXED
+
+
 def _moved_params(params: Mapping[str, Any], perm: Perm) -> dict[str, Any]:
     moved = dict(params)
     if "axis" in moved:
@@ -68,6 +76,23 @@ def _moved_params(params: Mapping[str, Any], perm: Perm) -> dict[str, Any]:
     for name in moved.keys() & _ONE_ENTRY_PER_AXIS:
         moved[name] = _permuted(moved[name], _inverse(perm))
     return moved
+
+
+def _order_after(x: Tensor, perm: Perm, y: Tensor) -> Perm | None:
+    """The axes of `y`, a reshape of `x`, in the order in which the base of `x` stores them."""
+    old, new = ([axis for axis, size in enumerate(z.shape) if size != 1] for z in (x, y))
+    place = {axis: index for index, axis in enumerate(sorted(old, key=perm.__getitem__))}
+    units = [axis for axis in range(y.rank) if axis not in new]
+    groups = []
+    while old:
+        olds, news = [old.pop(0)], [new.pop(0)]
+        while gap := prod(x.shape[a] for a in olds) - prod(y.shape[a] for a in news):
+            (news if gap > 0 else olds).append((new if gap > 0 else old).pop(0))
+        if any(place[b] != place[a] + 1 for a, b in pairwise(olds)):
+            return None
+        groups.append((place[olds[0]], news))
+    # Unit axes go first, where channel-last ops have their batch and height.
+    return (*units, *(axis for _, axes in sorted(groups) for axis in axes))
 
 
 class _Walk:
@@ -80,12 +105,12 @@ class _Walk:
     def run(self, graph: Graph) -> Graph:
         for node in graph.nodes:
             self._b.origin = node.origin
-            if node.op is Op.Transpose and node.output.encoding == node.inputs[0].encoding:
+            if node.op is Op.Transpose and is_move(node):
                 base, perm = self._state(node.inputs[0])
                 self._pending[node.output] = _Pending(base, _permuted(perm, node.params["perm"]))
             elif node.op is Op.Reshape:
                 self._reshape(node)
-            elif node.op.layout is Layout.FIXED or not self._pass_through(node):
+            elif _is_fixed(node) or not self._pass_through(node):
                 self._keep(node)
         outputs = {name: self._actual(y) for name, y in graph.outputs.items()}
         return Graph(graph.inputs, outputs, self._b.nodes)
@@ -110,18 +135,12 @@ class _Walk:
         return self._emitted[base, perm]
 
     def _reshape(self, node: Node) -> None:
-        """A reshape that only adds or drops unit axes keeps the permutation pending."""
+        """The permutation stays pending unless the reshape merges axes that lie apart."""
         x, y = node.inputs[0], node.output
         base, perm = self._state(x)
-        old = [axis for axis, size in enumerate(x.shape) if size != 1]
-        new = [axis for axis, size in enumerate(y.shape) if size != 1]
-        only_units = _permuted(x.shape, tuple(old)) == _permuted(y.shape, tuple(new))
         if _keeps_order(base.shape, perm):
             self._b.nodes.append(node if base is x else with_inputs(node, [base]))
-        elif only_units and y.rank <= MAX_RANK and x.encoding == y.encoding:
-            # Unit axes go first, where channel-last ops have their batch and height.
-            by_place = sorted(zip(_permuted(perm, tuple(old)), new, strict=True))
-            order = (*(a for a in range(y.rank) if a not in new), *(a for _, a in by_place))
+        elif is_move(node) and y.rank <= MAX_RANK and (order := _order_after(x, perm, y)):
             reshaped = self._b.reshape(base, _permuted(y.shape, order))
             self._pending[y] = _Pending(reshaped, _inverse(order))
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from qnn_ep.lowering import Emitter
+from qnn_ep.lowering import Emitter, Op
 from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.target import Target
 from qnn_ep.qnn.tensor import Tensor
@@ -49,3 +49,11 @@ def without_dead_nodes(graph: Graph) -> Graph:
             needed.update(node.inputs)
             kept.append(node)
     return Graph(graph.inputs, graph.outputs, kept[::-1])
+
+
+def is_move(node: Node) -> bool:
+    """Whether the node only moves elements. Between two encodings it would relabel them too."""
+    if node.op is not Op.Reshape and node.op is not Op.Transpose:
+        return False
+    x, y = node.inputs[0], node.output
+    return x.encoding == y.encoding and x.stored_dtype == y.stored_dtype

@@ -24,6 +24,7 @@ from qnn_ep.planner.custom_op import package_builder
 from qnn_ep.planner.plan import OFFLOADED, Refusal, Stage
 from qnn_ep.qnn.graph import Graph
 from qnn_ep.qnn.tensor import Tensor
+from qnn_ep.rewrites import check_rewrite_names
 from qnn_ep.source import SourceGraph, SourceNode, Value
 
 
@@ -43,6 +44,7 @@ class Declined(Unsupported):
 
 def check_pass_names(options: Options) -> None:
     check_quirk_names(options.disable_quirks)
+    check_rewrite_names(options.rewrites)
 
 
 def kept_on_cpu(graph: SourceGraph, options: Options) -> dict[SourceNode, str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from qnn_ep import _native
 from qnn_ep.qnn.graph import Node
-from qnn_ep.qnn.tensor import Array, DType, Tensor
+from qnn_ep.qnn.tensor import FLOAT32, INT32, Array, DType, Tensor
 
 Params: TypeAlias = list[tuple[str, tuple[int, int] | _native.Tensor]]
 
@@ -61,14 +61,18 @@ def describe_params(node: Node, static: Callable[[Array, str], _native.Tensor]) 
     """`static` makes the tensor for a parameter that is not a scalar."""
     params: Params = []
     for name, value in node.params.items():
-        array = np.array(value, node.op.params[name] or node.inputs[0].stored_dtype)
+        array = np.array(value, node.op.params[name] or _element_type(node.inputs[0]))
         if array.ndim:
             params.append((name, static(array, name)))
         else:
-            quantized = node.op.params[name] is None and node.inputs[0].encoding is not None
             bits = int.from_bytes(array.tobytes(), "little")
-            params.append((name, (data_type(array.dtype, quantized), bits)))
+            params.append((name, (data_type(array.dtype), bits)))
     return params
+
+
+def _element_type(x: Tensor) -> DType:
+    """For a parameter that is an element of `x`. HTP takes no half or fixed-point scalar."""
+    return INT32 if x.encoding else FLOAT32 if x.is_float else x.stored_dtype
 
 
 def describe_array(array: Array, name: str) -> _native.Tensor:

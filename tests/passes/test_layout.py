@@ -1,50 +1,64 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import Model, check, normal, qnn_ops
-
-SAME = {"pads": [1, 1, 1, 1]}
-
-
-def conv(m, x, channels=4, seed=0):
-    return m.Conv(x, normal(4, channels, 3, 3, seed=seed, scale=0.2), **SAME)
+from support.rewrites import KINDS, Net
 
 
-def test_a_residual_block_has_one_transpose_at_each_end(backend):
+def transposes(model, **options):
+    return qnn_ops(check(model, rewrites="-all", **options)).count("Transpose")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_residual_network_transposes_only_at_its_ends(kind):
+    m = Net(kind)
+    x = m.held(m.MaxPool(m.conv(m.fed(1, 3, 12, 12), 8, 3, 3, 3), kernel_shape=[2, 2]))
+    y = m.conv(m.held(m.Relu(m.conv(x, 8, 8, 3, 3, pads=[1] * 4))), 8, 8, 1, 1)
+    m.conv(m.held(m.Concat(m.held(m.Add(x, y)), x, axis=1)), 4, 16, 1, 1)
+    assert transposes(m, atol=0.2 if kind == "u8" else None) == 2
+
+
+def test_ops_with_axes_and_constants_follow_the_layout(backend):
+    m = Net()
+    y = m.Mul(m.conv(m.fed(2, 4, 6, 7), 8, 4, 1, 1), normal(8, 1, 1))
+    y = m.Pad(m.Slice(m.LeakyRelu(y), [1, 2], [7, 6], [1, 3]), [0, 0, 1, 0, 0, 0, 0, 2])
+    a, b = m.Split(y, axis=1, num_outputs=2, outputs=2)
+    m.conv(m.Sub(a, m.ReduceMax(b, [2])), 4, 3, 1, 1)
+    assert transposes(m, backend_type=backend) == 2
+
+
+def test_patches_become_tokens_with_no_transpose():
+    m = Net()
+    patches = m.conv(m.fed(1, 3, 8, 12), 16, 3, 4, 4, strides=[4, 4])
+    m.Softmax(m.Transpose(m.Reshape(patches, [1, 16, 6]), perm=[0, 2, 1]))
+    assert transposes(m) == 1
+
+
+def test_a_transpose_of_unit_axes_is_a_reshape():
     m = Model()
-    a = m.Relu(conv(m, m.input(normal(1, 3, 6, 5)), 3))
-    m.Add(conv(m, a), a)
-    assert qnn_ops(check(m, backend_type=backend)).count("Transpose") == 2
+    m.Relu(m.Transpose(m.input(normal(1, 5, 1, 3)), perm=[2, 1, 3, 0]))
+    assert transposes(m) == 0
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (6, 1), (4, 1, 1), (1, 4, 6, 5)])
-def test_broadcast_constants_follow_the_layout(shape):
+@st.composite
+def moves(draw):
+    """A chain of transposes and reshapes of 48 elements."""
+    shapes = [(48,), (6, 8), (2, 24), (2, 3, 8), (6, 2, 4), (1, 6, 1, 8), (2, 3, 2, 4), (4, 1, 12)]
     m = Model()
-    conv(m, m.Mul(conv(m, m.input(normal(1, 4, 6, 5))), normal(*shape)))
-    assert qnn_ops(check(m)).count("Transpose") == 2
+    shape = draw(st.sampled_from(shapes))
+    x = m.input(np.arange(48, dtype="f4").reshape(shape))
+    for _ in range(draw(st.integers(2, 4))):
+        perm = draw(st.permutations(range(len(shape))))
+        x, shape = m.Transpose(x, perm=perm), [shape[axis] for axis in perm]
+        if draw(st.booleans()):
+            x = m.Add(x, np.arange(shape[-1], dtype="f4"))
+        if draw(st.booleans()):
+            shape = draw(st.sampled_from(shapes))
+            x = m.Reshape(x, list(shape))
+    return m
 
 
-@pytest.mark.parametrize(("axis", "channels"), [(1, 8), (2, 4), (3, 4)])
-def test_an_axis_parameter_is_rewritten(axis, channels):
-    m = Model()
-    x = m.input(normal(1, 4, 6, 5))
-    conv(m, m.Concat(conv(m, x), conv(m, x, seed=1), axis=axis), channels)
-    assert qnn_ops(check(m)).count("Transpose") == 2
-
-
-def test_one_dimensional_convolutions_stay_channel_last():
-    m = Model()
-    x = m.Relu(m.Conv(m.input(normal(1, 4, 9)), normal(4, 4, 3)))
-    m.Conv(x, normal(4, 4, 3, seed=1))
-    assert qnn_ops(check(m)).count("Transpose") == 2
-
-
-def test_transposes_that_cancel_disappear():
-    m = Model()
-    m.Transpose(m.Relu(m.Transpose(m.input(normal(2, 3, 4)), perm=[1, 2, 0])), perm=[2, 0, 1])
-    assert qnn_ops(check(m)) == ["Relu"]
-
-
-def test_a_value_that_is_also_an_output_keeps_its_onnx_layout():
-    m = Model()
-    a = conv(m, m.input(np.abs(normal(2, 4, 6, 5))))
-    check(m.output(a, conv(m, a)))
+@given(moves())
+def test_any_chain_of_moves_keeps_each_element_in_its_place(model):
+    check(model, rtol=0, atol=0.01)

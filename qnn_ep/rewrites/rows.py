@@ -1,0 +1,126 @@
+"""Folds a sequence of rows, which is one tile high, into the full height of HTP's tiles."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from qnn_ep.lowering import Op
+from qnn_ep.passes.legalize import Legalizer
+from qnn_ep.passes.rewrite import is_move
+from qnn_ep.qnn import constants
+from qnn_ep.qnn.graph import Graph, Node
+from qnn_ep.qnn.ops import Layout
+from qnn_ep.qnn.tensor import Shape, Tensor
+from qnn_ep.rewrites.views import HEIGHT, View
+
+_LEAST_ROWS = 33
+_WIDE_KERNEL = 128 * 128  # Input channels times output channels.
+_ON_LAST_AXIS = (Op.Softmax, Op.LogSoftmax, Op.LayerNorm, Op.RmsNorm, Op.Concat, Op.Split)
+
+
+def tile_rows(graph: Graph, legalizer: Legalizer) -> Graph:
+    return _Rows(graph, legalizer).apply()
+
+
+def _rows(x: Tensor) -> int:
+    return x.size // x.shape[-1] if x.rank else 1
+
+
+def _is_sequence(x: Tensor) -> bool:
+    is_real = x.is_float or (x.encoding is not None and x.encoding.axis is None)
+    return is_real and x.rank > 1 and x.shape[-2] == _rows(x) >= _LEAST_ROWS
+
+
+def _tiled(x: Tensor) -> Shape:
+    return 1, HEIGHT, -(-_rows(x) // HEIGHT), x.shape[-1]
+
+
+def _is_slow_convolution(node: Node) -> bool:
+    """HTP folds a 1-D convolution by itself only if the length suits it."""
+    if node.op is not Op.Conv2d or not _is_sequence(node.inputs[0]):
+        return False
+    x, (height, taps, channels, filters) = node.inputs[0], node.inputs[1].shape
+    if height > 1 or any(node.params["pad_amount"][0]) or channels * filters < _WIDE_KERNEL:
+        return False
+    stride, length = node.params["stride"][1], node.output.shape[2]
+    overlap = (taps - 1) * node.params.get("dilation", (1, 1))[1]
+    is_awkward = stride > 1 or length % HEIGHT != 0 or x.dtype.itemsize == 1
+    return is_awkward and 0 < overlap <= length // HEIGHT
+
+
+class _Rows(View):
+    """[rows, channels] as [1, 8, rows / 8, channels]. Rows that pad the end affect no other."""
+
+    def is_seed(self, node: Node) -> bool:
+        if node.op is Op.MatMul:  # One head of attention.
+            return bool(node.params.get("transpose_in1")) and not node.inputs[1].is_constant
+        return _is_slow_convolution(node)
+
+    def kind(self, node: Node) -> int | None:
+        op, x, y = node.op, node.inputs[0], node.output
+        if not _is_sequence(y):
+            return None
+        rows, last = _rows(y), y.rank - 1
+        if op.layout is Layout.ELEMENTWISE:
+            fits = all(_is_sequence(each) or _rows(each) == 1 for each in node.inputs)
+        elif not _is_sequence(x):
+            fits = False
+        elif op is Op.Conv2d:
+            fits = _is_slow_convolution(node)
+        elif op is Op.Reshape:
+            fits = is_move(node) and _rows(x) == rows
+        elif op is Op.FullyConnected:
+            fits = _rows(x) == rows and all(c.is_constant for c in node.inputs[1:])
+        elif op is Op.MatMul:
+            fits = node.inputs[1].rank == 2 and not node.params.get("transpose_in0")
+            fits = fits and all(_rows(bias) == 1 for bias in node.inputs[2:])
+        else:
+            axes = node.params.get("axes", (node.params.get("axis"),))
+            fits = op in _ON_LAST_AXIS and axes == (last,)
+        return rows if fits else None
+
+    def run(self, node: Node) -> list[Tensor]:
+        op, params = node.op, dict(node.params)
+        x, *others = node.inputs
+        if op is Op.Reshape:
+            return [self.twin(x)]
+        if op.layout is Layout.ELEMENTWISE or op is Op.Concat:
+            inputs = [self.twin(z) if _rows(z) > 1 else self.plain(z) for z in node.inputs]
+        elif op is Op.Conv2d:
+            inputs = [self._overlapping(node), *map(self.plain, others)]
+            params |= {"pad_amount": ((0, 0), (0, 0)), "stride": (1, params["stride"][1])}
+        elif op is Op.FullyConnected:
+            kernel = self.b.with_rank(self.b.transpose(others[0], (1, 0)), 4)
+            inputs, op = [self.twin(x), kernel, *others[1:]], Op.Conv2d
+            params = {"stride": (1, 1), "pad_amount": ((0, 0), (0, 0)), "dilation": (1, 1)}
+            params["group"] = 1
+        else:
+            inputs = [self.twin(x), *map(self.plain, others)]
+        params |= {name: last for name, last in (("axis", 3), ("axes", (3,))) if name in params}
+        outputs = [y.like(_tiled(y)) for y in node.outputs]
+        return list(self.b.emit_into(op, inputs, outputs, **params))
+
+    def _overlapping(self, node: Node) -> Tensor:
+        """A convolution's input as 8 stretches, each with all that its outputs read."""
+        b, x = self.b, self.plain(node.inputs[0])
+        stride, before = node.params["stride"][1], node.params["pad_amount"][1][0]
+        reach = (node.inputs[1].shape[1] - 1) * node.params.get("dilation", (1, 1))[1] + 1
+        step = _tiled(node.output)[2] * stride
+        span = step - stride + reach
+        after = max(0, (HEIGHT - 1) * step + span - before - x.shape[2])
+        padded = b.pad(x, 2, before, after)
+        return b.concat([b.slice(padded, 2, i * step, i * step + span) for i in range(HEIGHT)], 1)
+
+    def enter(self, x: Tensor) -> Tensor:
+        shape, missing = _tiled(x), -_rows(x) % HEIGHT
+        matrix = self.b.reshape(x, (1, 1, -1, x.shape[-1]))
+        if not x.is_constant:
+            return self.b.reshape(self.b.pad(matrix, 2, 0, missing), shape)
+        amounts = ((0, 0), (0, 0), (0, missing), (0, 0))
+        padded = constants.deferred(shape, x.dtype, lambda: np.pad(matrix.value, amounts, "edge"))
+        return replace(padded, encoding=x.encoding)
+
+    def leave(self, twin: Tensor, x: Tensor) -> Tensor:
+        return self.b.slice(self.b.reshape(twin, (-1, x.shape[-1])), 0, 0, _rows(x))
