@@ -61,12 +61,6 @@ def _keeps_order(shape: Shape, perm: Perm) -> bool:
     return order == sorted(order)
 
 
-def _is_fixed(node: Node) -> bool:
-    if node.op is Op.Prelu:
-        return node.inputs[1].size > 1
-    return node.op.layout is Layout.FIXED
-
-
 def _moved_params(params: Mapping[str, Any], perm: Perm) -> dict[str, Any]:
     moved = dict(params)
     if "axis" in moved:
@@ -110,7 +104,7 @@ class _Walk:
                 self._pending[node.output] = _Pending(base, _permuted(perm, node.params["perm"]))
             elif node.op is Op.Reshape:
                 self._reshape(node)
-            elif _is_fixed(node) or not self._pass_through(node):
+            elif node.op.layout is Layout.FIXED or not self._pass_through(node):
                 self._keep(node)
         outputs = {name: self._actual(y) for name, y in graph.outputs.items()}
         return Graph(graph.inputs, outputs, self._b.nodes)

@@ -199,8 +199,7 @@ class _Phases(View):
         elif node.op is Op.Reshape:
             fits = is_move(node) and _length(x) == length
         else:
-            fits = node.op.layout is Layout.ELEMENTWISE or node.op is Op.Prelu
-            fits = fits and all(
+            fits = node.op.layout is Layout.ELEMENTWISE and all(
                 z.size == 1 or (_length(z) == length and z.size == y.size) for z in node.inputs
             )
         return length if fits else None
