@@ -39,11 +39,26 @@ Status unsupported(Arguments...) {
   return QNN_COMMON_ERROR_NOT_SUPPORTED;
 }
 
+// A quantized zero is the zero point, so that dequantizing it gives zero too.
+void write_zeros(const Qnn_TensorV1_t& tensor, const Qnn_ClientBuffer_t& buffer) {
+  std::memset(buffer.data, 0, buffer.dataSize);
+  const Qnn_QuantizeParams_t& q = tensor.quantizeParams;
+  const uint32_t family = tensor.dataType >> 8, width = tensor.dataType & 0xFF;
+  if ((family != 3 && family != 4) || q.encodingDefinition != QNN_DEFINITION_DEFINED ||
+      q.quantizationEncoding != QNN_QUANTIZATION_ENCODING_SCALE_OFFSET)
+    return;
+  const int64_t zero_point = -int64_t{q.scaleOffsetEncoding.offset};
+  const size_t size = width == 0x32 ? 4 : width == 0x16 ? 2 : 1;
+  for (size_t at = 0; at + size <= buffer.dataSize; at += size) {
+    std::memcpy(static_cast<char*>(buffer.data) + at, &zero_point, size);
+  }
+}
+
 Status execute(void*, const Qnn_Tensor_t*, uint32_t, Qnn_Tensor_t* outputs, uint32_t count, void*,
                void*) {
   for (uint32_t i = 0; outputs && i < count; ++i) {
     if (const Qnn_ClientBuffer_t* buffer = client_buffer(outputs[i]))
-      std::memset(buffer->data, 0, buffer->dataSize);
+      write_zeros(outputs[i].v1, *buffer);
   }
   return QNN_SUCCESS;
 }

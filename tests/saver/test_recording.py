@@ -53,6 +53,24 @@ def test_the_variable_records_without_computing(tmp_path):
     np.testing.assert_array_equal(np.load("y.npz")["y"], open_session(m).run(None, m.feed)[0])
 
 
+@pytest.mark.parametrize("zero_point", [np.uint8(100), np.uint16(30_000)])
+def test_zeros_stay_zeros_where_the_cpu_dequantizes(monkeypatch, zero_point):
+    monkeypatch.setenv(VARIABLE, "1")
+    m = Model()
+    m.qdq(
+        m.Conv(
+            m.qdq(m.input(normal(1, 3, 6, 6)), 0.03, zero_point),
+            m.DequantizeLinear(np.ones((4, 3, 3, 3), "i1"), 0.01),
+        ),
+        0.05,
+        zero_point,
+    )
+    with pytest.warns(qnn_ep.QnnWarning, match="zeros"):
+        session = open_session(m, allow_cpu=True, offload_graph_io_quantization=1, saver_dir="dump")
+    assert not session.run(None, m.feed)[0].any()
+    assert read_trace("dump").runs[0].outputs[0].tensor.quantization.offset == -int(zero_point)
+
+
 def test_the_live_variable_keeps_all_sessions_of_a_process_and_replaces_the_last_dump():
     code = """
     import pathlib
