@@ -15,6 +15,16 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 if TYPE_CHECKING:
     from qnn_ep.api import get_ep_name, get_ep_names, get_library_path, register, session
     from qnn_ep.compilation import Compiled, compile_model
+    from qnn_ep.diagnose import (
+        Comparison,
+        Explanation,
+        Profile,
+        Report,
+        compare,
+        explain,
+        profile,
+        report,
+    )
     from qnn_ep.errors import BackendError, Error, InputError, OptionError, QnnWarning, Unsupported
     from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
     from qnn_ep.lowering.registry import remove_builder
@@ -31,31 +41,39 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BackendError",
+    "Comparison",
     "Compiled",
     "Const",
     "Emitter",
     "Error",
     "Event",
+    "Explanation",
     "InputError",
     "Op",
     "OpDef",
     "OptionError",
     "PartitionState",
+    "Profile",
     "QnnWarning",
+    "Report",
     "SessionState",
     "Tensor",
     "Unsupported",
     "add_listener",
     "builder",
+    "compare",
     "compile_model",
+    "explain",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
     "get_recorder_path",
+    "profile",
     "record",
     "register",
     "remove_builder",
     "remove_listener",
+    "report",
     "require",
     "session",
     "state",
@@ -70,6 +88,8 @@ _HOMES = (
     "lowering.registry",
     "qnn.ops",
     "saver.recording",
+    "compilation",
+    "diagnose",
 )
 
 

@@ -1,0 +1,36 @@
+"""Compare each layer with the CPU provider, and name those that cause the loss."""
+
+from __future__ import annotations
+
+import argparse
+
+from qnn_ep.cli import diagnosis
+from qnn_ep.cli.arguments import add_model_arguments, user_path
+from qnn_ep.cli.output import Output
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    diagnosis.add_reference_argument(parser)
+    parser.add_argument(
+        "--out", type=user_path, metavar="DIR", help="write culprit.onnx and culprit.npz here"
+    )
+    parser.add_argument(
+        "--min-sqnr",
+        type=float,
+        default=0.0,
+        metavar="DB",
+        help="exit 1 if an output's signal-to-error ratio is lower (default: 0)",
+    )
+    diagnosis.add_all_argument(parser, "layer")
+
+
+def run(args: argparse.Namespace, out: Output) -> int:
+    from qnn_ep.diagnose.comparison import compare_subject
+
+    comparison = compare_subject(diagnosis.subject_of(args, out), args.reference, args.out)
+    ok = comparison.sqnr_db >= args.min_sqnr
+    status = diagnosis.show(comparison, out, everything=args.all, ok=ok)
+    if not ok:
+        out.line(f"FAILED: below {args.min_sqnr:g} dB")
+    return status

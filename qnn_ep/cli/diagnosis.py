@@ -1,0 +1,42 @@
+"""What the commands `explain`, `compare`, `profile` and `report` share."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from qnn_ep.cli.arguments import user_path
+from qnn_ep.cli.output import Output
+
+if TYPE_CHECKING:
+    from qnn_ep.diagnose.subject import Subject
+    from qnn_ep.diagnose.wording import Result
+
+
+def add_all_argument(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--all", action="store_true", help=f"list every {what}")
+
+
+def add_reference_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--reference",
+        type=user_path,
+        metavar="FLOAT_MODEL",
+        help="the model before quantization, to tell its loss from the backend's",
+    )
+
+
+def subject_of(args: argparse.Namespace, out: Output) -> Subject:
+    from qnn_ep.diagnose.subject import Subject
+
+    return Subject(args.model, args.inputs, dict(args.dim), dict(args.option), out.progress)
+
+
+def show(result: Result, out: Output, *, everything: bool = False, ok: bool = True) -> int:
+    """Returns the exit status."""
+    from qnn_ep.diagnose.wording import as_text
+
+    for line in as_text(result, everything=everything).split("\n"):
+        out.line(line)
+    out.result({"ok": ok, **result.as_dict()})
+    return 0 if ok else 1
