@@ -84,7 +84,13 @@ REWRITES = (
     Rewrite(
         attention.transposed_keys,
         "Lets a matrix product transpose its second operand itself.",
-        "The operand comes from a Transpose that moves its last axis.",
+        "The operand comes from a Transpose that moves its last axis, and has over 32 columns.",
+        tuned=True,
+    ),
+    Rewrite(
+        attention.softmax_in_place,
+        "Drops the Reshapes around a Softmax.",
+        "They undo each other, and keep the last axis.",
         tuned=True,
     ),
     Rewrite(

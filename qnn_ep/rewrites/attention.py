@@ -29,7 +29,7 @@ def transposed_keys(graph: Graph, legalizer: Legalizer) -> Graph:
         if node.params.get("transpose_in1") or not move or not is_move(move):
             return None
         last = keys.rank - 1
-        if move.params["perm"][-2] != last:
+        if move.params["perm"][-2] != last or keys.shape[-1] <= DEPTH:
             return None
         rows = b.permute(keys, (*range(last - 1), last, last - 1))
         return b.remake(node, [x, rows, *bias], node.output, transpose_in1=True)
@@ -39,16 +39,37 @@ def transposed_keys(graph: Graph, legalizer: Legalizer) -> Graph:
 
 def _converted_before_moving(graph: Graph, legalizer: Legalizer) -> Graph:
     """A product's operand is converted first, so that its Transpose is next to the product."""
-    operands = {x for node in graph.nodes if node.op is Op.MatMul for x in node.inputs}
+    operands = {x for node in graph.nodes if node.op in (Op.MatMul, Op.Transpose) for x in node.inputs}
+
+    def converted(b: Editor, node: Node, x: Tensor) -> Tensor:
+        like, move = node.output.like(x.shape), b.sole_producer(x)
+        if move and is_move(move):
+            return b.remake(move, [converted(b, node, move.inputs[0])], like)
+        return b.remake(node, [x], like)
 
     def change(b: Editor, node: Node) -> Tensor | None:
-        move = b.sole_producer(node.inputs[0], Op.Transpose)
+        move = b.sole_producer(node.inputs[0])
         if node.output not in operands or not move or not is_move(move):
             return None
-        converted = b.remake(node, move.inputs, node.output.like(move.inputs[0].shape))
-        return b.remake(move, [converted], node.output)
+        return converted(b, node, node.inputs[0])
 
     return edit(graph, legalizer, (Op.Convert,), change)
+
+
+def softmax_in_place(graph: Graph, legalizer: Legalizer) -> Graph:
+    def change(b: Editor, back: Node) -> Tensor | None:
+        softmax = b.sole_producer(back.inputs[0], Op.Softmax)
+        flatten = softmax and b.sole_producer(softmax.inputs[0], Op.Reshape)
+        if not (softmax and flatten and is_move(flatten) and is_move(back)):
+            return None
+        x, rows = flatten.inputs[0], softmax.output
+        same_rows = x.shape[-1:] == rows.shape[-1:] and softmax.params["axis"] == rows.rank - 1
+        if not same_rows or x.shape != back.output.shape:
+            return None
+        b.origin = softmax.origin
+        return b.remake(softmax, [x], back.output, axis=x.rank - 1)
+
+    return edit(graph, legalizer, (Op.Reshape,), change)
 
 
 def wide_softmax(graph: Graph, legalizer: Legalizer) -> Graph:
@@ -137,15 +158,7 @@ def _heads(b: Editor, x: Tensor, count: int) -> Sequence[Tensor]:
     move = b.producers.get(x)
     by_token = move and is_move(move) and move.params.get("perm") == _BY_TOKEN
     require(bool(by_token), "the operand is not laid out by token")
-    return b.split(_matrix(b, b.permute(x, _BY_TOKEN), x.shape[2]), count, 1)
-
-
-def _matrix(b: Editor, x: Tensor, rows: int) -> Tensor:
-    """A conversion of `x` is made on the matrix too, where it wastes no part of a tile."""
-    if (node := b.producers.get(x)) and node.op is Op.Convert:
-        source = b.reshape(node.inputs[0], (rows, -1))
-        return b.remake(node, [source], x.like(source.shape))
-    return b.reshape(x, (rows, -1))
+    return b.split(b.reshape(b.permute(x, _BY_TOKEN), (x.shape[2], -1)), count, 1)
 
 
 def _per_head(b: Editor, x: Tensor, count: int) -> Sequence[Tensor]:

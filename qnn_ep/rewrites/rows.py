@@ -53,6 +53,10 @@ def _is_slow_convolution(node: Node) -> bool:
 class _Rows(View):
     """[rows, channels] as [1, 8, rows / 8, channels]. Rows that pad the end affect no other."""
 
+    def __init__(self, graph: Graph, legalizer: Legalizer) -> None:
+        super().__init__(graph, legalizer)
+        self._keys = {node.inputs[1] for node in graph.nodes if node.op is Op.MatMul}
+
     def is_seed(self, node: Node) -> bool:
         if node.op is Op.MatMul:  # One head of attention.
             return bool(node.params.get("transpose_in1")) and not node.inputs[1].is_constant
@@ -69,6 +73,8 @@ class _Rows(View):
             fits = False
         elif op is Op.Conv2d:
             fits = _is_slow_convolution(node)
+        elif op is Op.Split and y in self._keys:
+            fits = False  # Keys and values leave the view once, and not head by head.
         elif op is Op.Reshape:
             fits = is_move(node) and _rows(x) == rows
         elif op is Op.FullyConnected:

@@ -17,7 +17,7 @@ def encoder(kind, tokens, heads=2, depth=32, mask_shape=None, fed_mask=True):
 @pytest.mark.parametrize("kind", KINDS)
 def test_keys_are_transposed_by_the_product(kind):
     m = Net(kind)
-    keys = m.held(m.Transpose(m.fed(3, 20, 24), perm=[0, 2, 1]))
+    keys = m.held(m.Transpose(m.fed(3, 40, 24), perm=[0, 2, 1]))
     m.held(m.MatMul(m.fed(3, 10, 24), keys), -24.0, 24.0)
     assert "Transpose" not in check_rewrite(m, "transposed_keys")[0]
 
