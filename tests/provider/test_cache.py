@@ -1,0 +1,79 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import Model, check, normal, plan_of, python, qnn_ops
+
+import qnn_ep
+from qnn_ep.api import provider_of
+from qnn_ep.runtime.binary import LoadedExecutable
+
+
+def model(seed=0, alpha=0.5, shape=None):
+    m = Model()
+    x = m.MatMul(m.input(normal(4, 64), shape=shape), normal(64, 64, seed=seed))
+    m.MatMul(m.Neg(m.Elu(x, alpha=alpha), name="middle"), normal(64, 8))
+    return m
+
+
+def was_cached(session):
+    variants = [variant for node in provider_of(session).nodes for variant in node.variants]
+    return all(isinstance(variant.executable, LoadedExecutable) for variant in variants)
+
+
+def test_a_second_session_loads_the_same_plan(tmp_path, backend):
+    options = {"cache_dir": tmp_path / "new", "cpu_nodes": "middle", "backend_type": backend}
+    cold, warm = (check(model(), allow_cpu=True, **options) for _ in range(2))
+    assert (was_cached(cold), was_cached(warm)) == (False, True)
+    assert qnn_ops(warm) == qnn_ops(cold)
+    assert list(map(str, plan_of(warm).refusals)) == list(map(str, plan_of(cold).refusals))
+
+
+def test_shape_variants_are_cached(tmp_path):
+    runs = [was_cached(check(model(shape=["n", 64]), cache_dir=tmp_path)) for _ in range(2)]
+    assert runs == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("change", "options"), [({"seed": 1}, {}), ({"alpha": 0.25}, {}), ({}, {"soc_model": 57})]
+)
+def test_weights_attributes_and_options_are_in_the_key(tmp_path, change, options):
+    check(model(), cache_dir=tmp_path)
+    assert not was_cached(check(model(**change), cache_dir=tmp_path, **options))
+
+
+def test_a_users_builder_and_what_it_reads_are_in_the_key(tmp_path, user_builder):
+    check(model(), cache_dir=tmp_path)
+    settings = {"factor": -1.0}
+    user_builder("Neg")(lambda b, x: b.onnx.Mul(x, b.scalar(settings["factor"], like=x)))
+    assert [was_cached(check(model(), cache_dir=tmp_path)) for _ in range(2)] == [False, True]
+    settings["factor"] = -1.0001
+    assert not was_cached(check(model(), cache_dir=tmp_path))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda d: b"", lambda d: d[:-1], lambda d: d[:9000] + b"x" + d[9001:], lambda d: d[1:]],
+)
+def test_a_damaged_entry_is_rebuilt(tmp_path, damage):
+    check(model(), cache_dir=tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [was_cached(check(model(), cache_dir=tmp_path)) for _ in range(2)] == [False, True]
+
+
+def test_a_folder_that_cannot_be_written_is_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(qnn_ep.QnnWarning, match="cache_dir is not used"):
+        check(model(), cache_dir=tmp_path / "file")
+
+
+def test_processes_share_a_cache(tmp_path):
+    code = """
+        import sys
+        from support import check, normal, single
+        for _ in range(3):
+            check(single("MatMul", normal(4, 64), normal(64, 64)), cache_dir=sys.argv[1])
+    """
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: python(code, tmp_path), range(3)))
+    assert len(list(tmp_path.iterdir())) == 1

@@ -1,0 +1,164 @@
+import csv
+import gc
+import json
+import logging
+import sys
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from support import Model, check, normal, open_session, single
+
+import qnn_ep
+from qnn_ep.api import provider_of
+from qnn_ep.runtime import power
+
+X = normal(4, 8)
+
+
+def linear():
+    return single("MatMul", X, normal(8, 8), name="=layer")
+
+
+def state_of(session):
+    return next(s for s in qnn_ep.state() if s.id == provider_of(session).id)
+
+
+def python_calls_during(action):
+    entered = []
+    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_filename))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return [name for name in entered if name.startswith(qnn_ep.__path__[0])]
+
+
+def test_state_describes_every_open_session():
+    session = check(linear(), soc_model="SM8650")
+    state = state_of(session)
+    assert (state.backend, state.soc_model, state.runs) == ("htp", 57, 1)
+    assert state.provider_options == {"soc_model": "SM8650"}
+    assert state.session_options["session.disable_cpu_ep_fallback"] == "1"
+    assert [partition.nodes for partition in state.partitions] == [("=layer",)]
+    del session
+    assert state.id not in [other.id for other in qnn_ep.state()]
+
+
+def test_a_listener_gets_the_state_and_then_the_runs():
+    m, events = linear(), []
+    gc.collect()
+    session = check(m)
+    number = state_of(session).id
+    assert not python_calls_during(lambda: session.run(None, m.feed))
+    qnn_ep.add_listener(events.append)
+    try:
+        session.run(None, m.feed)
+        later = state_of(open_session(m)).id
+    finally:
+        qnn_ep.remove_listener(events.append)
+    assert not python_calls_during(lambda: session.run(None, m.feed))
+    heard = [
+        (e.kind, e.session_id, e.state and e.state.runs) for e in events if e.session_id >= number
+    ]
+    assert heard == [
+        ("session", number, 2), ("run_start", number, None), ("run_end", number, None),
+        ("session", later, 0), ("close", later, None),
+    ]  # fmt: skip
+
+
+def test_a_listener_that_fails_does_not_fail_the_run(caplog):
+    def listener(event):
+        raise ValueError("mine")
+
+    qnn_ep.add_listener(listener)
+    try:
+        check(linear())
+    finally:
+        qnn_ep.remove_listener(listener)
+    assert "a listener failed on run_start" in caplog.text
+
+
+def test_the_backends_log_goes_to_logging(caplog):
+    with caplog.at_level(logging.INFO, "qnn_ep.backend"):
+        check(linear())
+    assert any(r.name == "qnn_ep.backend" and r.levelno == logging.INFO for r in caplog.records)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 7e4])
+def test_debug_names_an_input_beyond_half_precision(value):
+    m, x = linear(), X.copy()
+    x[1, 2] = value
+    open_session(m).run(None, {"x0": x})
+    with pytest.raises(Exception, match=r"'x0' \(read by node '=layer'\) holds .* at element 10"):
+        check(m, debug=1).run(None, {"x0": x})
+
+
+def test_debug_names_an_output_that_overflowed():
+    m = single("Mul", np.full(8, 300, "f4"), np.full(8, 300, "f4"), inputs=2, name="square")
+    with pytest.raises(Exception, match=r"'square_out0' \(made by node 'square'\) holds"):
+        open_session(m, debug=True).run(None, m.feed)
+
+
+def test_profile_events_are_written_as_qualcomms_csv(tmp_path):
+    path = tmp_path / "profile.csv"
+    check(linear(), soc_model=52, profiling_level="detailed", profiling_file_path=path)
+    rows = list(csv.DictReader(path.read_text().splitlines()))
+    names = [row["Event Identifier"] for row in rows]
+    assert int(rows[names.index("Simulated (Accelerator exec cycles)")]["Time"]) > 0
+    assert any(row["Message"] == "NODE" for row in rows)
+    assert not any(name.startswith("=") for name in names)
+
+
+def test_the_lowered_graph_is_written_as_json(tmp_path):
+    m = Model()
+    m.Softmax(m.Transpose(m.input(X)))
+    check(m, dump_json_qnn_graph=1, json_qnn_graph_dir=tmp_path / "graphs")
+    graph = json.loads((tmp_path / "graphs" / "qnn_0.json").read_text())["graph"]
+    assert {"Transpose", "Softmax"} <= {node["type"] for node in graph["nodes"].values()}
+    assert all(
+        name in graph["tensors"] for n in graph["nodes"].values() for name in n["input_names"]
+    )
+    assert graph["tensors"]["x0"]["dims"] == [4, 8]
+
+
+def run_options(**entries):
+    options = ort.RunOptions()
+    options.log_severity_level = 4
+    for key, value in entries.items():
+        options.add_run_config_entry(f"qnn.{key}", value)
+    return options
+
+
+def test_performance_modes_reach_the_backend_and_then_stay_out_of_python(caplog):
+    m = linear()
+    with caplog.at_level(logging.INFO, "qnn_ep"):
+        session = check(m, htp_performance_mode="burst", rpc_control_latency=100)
+    assert "createPowerConfigId failed" in caplog.text  # The emulator has no clocks.
+    options = run_options(
+        htp_perf_mode="burst", htp_perf_mode_post_run="Power_Saver", rpc_control_latency="10"
+    )
+    session.run(None, m.feed, options)
+    assert not python_calls_during(lambda: session.run(None, m.feed, options))
+    with pytest.raises(Exception, match=r"'brust' for option 'qnn\.htp_perf_mode'.*'burst'"):
+        session.run(None, m.feed, run_options(htp_perf_mode="brust"))
+
+
+def test_a_power_config_has_the_published_layout():
+    dcvs, polling = (np.frombuffer(c, "<u4").tolist() for c in power.mode_configs("burst", 7))
+    assert dcvs == [1, 7, 1, 0, 0x10, 1, 40, 0, 0, 1, 0xA0, 0xA0, 0xA0, 1, 0xA0, 0xA0, 0xA0]
+    assert polling == [3, 9999]
+
+
+def test_dynamic_options():
+    m = linear()
+    session = check(m)
+    session.set_ep_dynamic_options({"ep.dynamic.qnn_htp_performance_mode": "balanced"})
+    session.set_ep_dynamic_options({"ep.dynamic.workload_type": "Efficient"})
+    with pytest.raises(Exception, match="did you mean 'default'"):
+        session.set_ep_dynamic_options({"ep.dynamic.workload_type": "Defualt"})
+
+
+def test_an_op_package_that_cannot_be_loaded_is_named(tmp_path):
+    with pytest.raises(qnn_ep.OptionError, match=r"missing\.so.*backendRegisterOpPackage"):
+        open_session(linear(), op_packages=f"MyOp:{tmp_path}/missing.so:MyInterfaceProvider:CPU")
