@@ -20,9 +20,18 @@ EMULATED_BY_ARCHITECTURE = {0: DEFAULT_ON_EMULATOR, 68: 30, 69: 36, 73: 60, 75: 
 WITH_ESTIMATES = (52, 62, 72, 77)
 
 
-def has_half(number: int) -> bool:
-    """False for the chips that the emulator computes in true float32."""
-    return number not in (0, 30)
+# Megabytes of on-chip memory, as the emulator has them, for the chips that do not have 8.
+_VTCM_MB = {
+    2: (32, 35, 38, 41, 45, 46, 50, 58, 61, 64, 73, 74, 76, 78, 93, 100, 101, 115, 117),
+    3: (108,),
+    4: (0, 30, 34, 37, 54, 68, 70, 86, 91, 95, 96, 102, 110, 111, 123),
+    12: (103,),
+    16: (72, 114),
+}
+
+
+def vtcm_mb(number: int) -> int:
+    return next((size for size, numbers in _VTCM_MB.items() if number in numbers), 8)
 
 
 def soc_name(number: int) -> str:

@@ -9,6 +9,7 @@ namespace qnn_ep {
 
 void bind_backend(py::module_& module);
 void bind_run(py::module_& module);
+void bind_weights(py::module_& module);
 
 // Runs a destructor without the GIL: freeing a context can take long, or wait for a run.
 using FreedWithoutGil = py::release_gil_before_calling_cpp_dtor;

@@ -9,4 +9,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("refuse_forked_child", qnn_ep::refuse_forked_child);
   qnn_ep::bind_backend(module);
   qnn_ep::bind_run(module);
+  qnn_ep::bind_weights(module);
 }

@@ -19,8 +19,8 @@ void bind_run(py::module_& module) {
       }));
 
   py::class_<Checks>(module, "Checks")
-      .def(py::init<bool, bool, bool>(), py::arg("int32_range"), py::arg("half_range"),
-           py::arg("quiet_log"));
+      .def(py::init<bool, bool, bool, bool>(), py::arg("int32_range"), py::arg("saturation"),
+           py::arg("half_range"), py::arg("quiet_log"));
 
   py::class_<Program, std::shared_ptr<Program>>(module, "Program", FreedWithoutGil())
       .def(py::init<std::string, std::shared_ptr<Graph>, std::vector<Port>, std::vector<Port>,

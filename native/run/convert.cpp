@@ -118,6 +118,13 @@ std::optional<std::string> find_beyond_int32(ElementType type, const void* data,
   }
 }
 
+std::optional<std::string> find_saturated(ElementType type, const void* data, size_t count) {
+  if (type != ElementType::kInt64) return std::nullopt;
+  return find_first<int64_t>(data, count, [](int64_t v) {
+    return static_cast<int>(v >= INT32_MAX) | static_cast<int>(v <= INT32_MIN);
+  });
+}
+
 std::optional<std::string> find_beyond_half(ElementType type, const void* data, size_t count) {
   const auto excess = [](auto v) { return static_cast<int>(!(std::abs(v) <= 65504)); };
   switch (type) {

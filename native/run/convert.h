@@ -33,6 +33,7 @@ Converter find_converter(ElementType from, ElementType to);
 
 // Each describes the first offending value, if there is one.
 std::optional<std::string> find_beyond_int32(ElementType type, const void* data, size_t count);
+std::optional<std::string> find_saturated(ElementType type, const void* data, size_t count);
 std::optional<std::string> find_beyond_half(ElementType type, const void* data, size_t count);
 
 }  // namespace qnn_ep

@@ -32,6 +32,7 @@ struct Port {
 
 struct Checks {
   bool int32_range = false;  // Integer inputs must fit the 32 bits that the graph computes in.
+  bool saturation = false;   // An int64 output at the end of int32's range has overflowed.
   bool half_range = false;   // Float inputs and outputs must be finite in half precision.
   bool quiet_log = false;    // The backend must log no error.
 };

@@ -14,7 +14,6 @@ from qnn_ep.planner.culprits import find_culprits
 from qnn_ep.planner.lower import Lowered, Lowering
 from qnn_ep.planner.partition import form_groups
 from qnn_ep.planner.plan import Partition, Stage
-from qnn_ep.planner.probe import Probe
 from qnn_ep.runtime.backend import Backend
 from qnn_ep.runtime.compiler import BuildError
 
@@ -29,10 +28,9 @@ class Settings:
 
 
 class Grouping:
-    def __init__(self, settings: Settings, lowering: Lowering, probe: Probe | None) -> None:
+    def __init__(self, settings: Settings, lowering: Lowering) -> None:
         self._settings, self._lowering, self._graph = settings, lowering, lowering.graph
-        self._probe = probe
-        self._varying = lowering.depending_on(probe.guessed) if probe else set()
+        self._varying = lowering.varying_values()
         self._deadline: float | None = None
 
     def run(self) -> list[Partition]:
@@ -55,9 +53,13 @@ class Grouping:
         while True:
             groups = form_groups(graph, lowering.lowered, keep_all=not allow_cpu)
             grouped = set(itertools.chain(*groups))
-            loose = [item for item in lowering.lowered if item not in grouped]
             reason = "it only prepares weights, which are needed outside one partition"
-            lowering.withdraw(dict.fromkeys(loose, reason), Stage.FOLLOWS)
+            idle = {item: reason for item in lowering.lowered if item not in grouped}
+            for group in groups:
+                if not join(graph, group).outputs:
+                    idle |= dict.fromkeys(group, "nothing uses its result")
+            lowering.withdraw(idle, Stage.FOLLOWS)
+            groups = [group for group in groups if group[0] not in idle]
             cheap = (
                 [u for group in groups for u in cheap_units(graph, group)] if self._weighs() else []
             )
@@ -80,10 +82,11 @@ class Grouping:
         partition = Partition(
             self._settings.new_name(), units, tuple(joined.inputs), tuple(joined.outputs)
         )
-        if self._probe and not self._varying.isdisjoint(joined.inputs):
-            derived = self._probe.derived
-            keyed = frozenset(n for n, x in joined.inputs.items() if x.is_constant and n in derived)
-            return replace(partition, is_dynamic=True, keyed=keyed)
+        probe = self._lowering.probe
+        if probe and not self._varying.isdisjoint(joined.inputs):
+            keyed = {n for n, x in joined.inputs.items() if x.is_constant and n in probe.derived}
+            keyed.update(name for item in group for name in item.guessed)
+            return replace(partition, is_dynamic=True, keyed=frozenset(keyed))
 
         options = self._settings.backend.options
         plain = replace(options, rewrites=("-all",))

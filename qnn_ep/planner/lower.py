@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from qnn_ep import builders, fusions, rules  # noqa: F401 - they fill the tables read here.
 from qnn_ep.errors import Unsupported
 from qnn_ep.lowering import Emitter
-from qnn_ep.lowering.registry import Builder, find_builder
+from qnn_ep.lowering.registry import Builder, NeedsConstant, find_builder
 from qnn_ep.options import OpPackage, Options
 from qnn_ep.passes.fold_qdq import fold_qdq
 from qnn_ep.passes.fuse import fuse
@@ -22,6 +23,8 @@ from qnn_ep.passes.raw import raw_integers
 from qnn_ep.passes.unit import Unit
 from qnn_ep.planner.custom_op import package_builder
 from qnn_ep.planner.plan import OFFLOADED, Refusal, Stage
+from qnn_ep.planner.probe import Probe
+from qnn_ep.planner.samples import guessed_operands
 from qnn_ep.qnn.graph import Graph
 from qnn_ep.qnn.tensor import Tensor
 from qnn_ep.rewrites import check_rewrite_names
@@ -34,6 +37,7 @@ class Lowered:
 
     unit: Unit
     graph: Graph
+    guessed: tuple[str, ...] = ()  # The model inputs whose elements had to be guessed.
 
 
 class Declined(Unsupported):
@@ -66,7 +70,7 @@ def kept_on_cpu(graph: SourceGraph, options: Options) -> dict[SourceNode, str]:
 class Lowering:
     """Lowers the units of `graph`, one after another.
 
-    `resolve` may fill in what is not known of a value that comes from outside the NPU.
+    A `probe` stands in for what will be known only at run time.
     """
 
     def __init__(
@@ -75,10 +79,10 @@ class Lowering:
         legalizer: Legalizer,
         excluded: Mapping[SourceNode, str],
         packages: Sequence[OpPackage] = (),
-        resolve: Callable[[Value], Value] = lambda value: value,
+        probe: Probe | None = None,
     ) -> None:
         self.graph, self.legalizer, self._excluded = graph, legalizer, excluded
-        self._packages, self._resolve = {package.op: package for package in packages}, resolve
+        self._packages, self.probe = {package.op: package for package in packages}, probe
         self.tensors: dict[str, Tensor] = {}
         self.lowered: list[Lowered] = []
         self.refusals: dict[SourceNode, Refusal] = {}
@@ -101,9 +105,10 @@ class Lowering:
             self._refuse(item.unit, stage, reason)
         self.lowered = [item for item in self.lowered if item not in reasons]
 
-    def depending_on(self, guessed: Collection[str]) -> set[str]:
-        """The values whose shape, or folded elements, would change with the guessed ones."""
-        found = set(guessed)
+    def varying_values(self) -> set[str]:
+        """The values whose shape, or folded elements, would change with the probe's guesses."""
+        found = {name for item in self.lowered for name in item.guessed}
+        found |= self.probe.guessed if self.probe else set()
         for item in self.lowered if found else ():
             if not found.isdisjoint(item.graph.inputs):
                 for name, y in item.graph.outputs.items():
@@ -123,7 +128,7 @@ class Lowering:
 
     def _visit(self, unit: Unit) -> None:
         try:
-            graph = self._lower(unit)
+            item = self._lower_or_guess(unit)
         except Unsupported as error:
             for part in unit.fallback:
                 self._visit(part)
@@ -133,8 +138,26 @@ class Lowering:
             error.add_note(f"while lowering {unit.root.op} node '{unit.root.label}'")
             raise
         else:
-            self.tensors.update(graph.outputs)
-            self.lowered.append(Lowered(unit, graph))
+            self.tensors.update(item.graph.outputs)
+            self.lowered.append(item)
+
+    def _lower_or_guess(self, unit: Unit) -> Lowered:
+        """A shape or axes that are a model input can be compiled for at run time.
+
+        That is worth it where the model declares the outputs' shapes, which leaves few values.
+        """
+        try:
+            return Lowered(unit, self._lower(unit, {}))
+        except NeedsConstant as error:
+            name = next((n for n in self.graph.inputs if self.tensors.get(n) is error.tensor), "")
+            shapes = [self.graph.values[n].static_shape for n in unit.root.outputs if n]
+            if not self.probe or not name or None in shapes:
+                raise
+            data = self.tensors.get(unit.root.inputs[0], error.tensor)
+            for guess in guessed_operands(error.tensor, data.shape, [s or () for s in shapes]):
+                with suppress(Unsupported, ValueError, IndexError):  # The guess may be nonsense.
+                    return Lowered(unit, self._lower(unit, {name: guess}), (name,))
+            raise
 
     def _declined(self, unit: Unit, error: Unsupported) -> None:
         if isinstance(error, Declined):
@@ -146,13 +169,13 @@ class Lowering:
             stage = Stage.VALIDATOR if isinstance(error, Rejected) else Stage.BUILDER
             self._refuse(unit, stage, str(error))
 
-    def _lower(self, unit: Unit) -> Graph:
+    def _lower(self, unit: Unit, guesses: Mapping[str, Tensor]) -> Graph:
         if unit.root in self._excluded:
             raise Declined(Stage.OPTION, self._excluded[unit.root])
         chosen = [self._builder_for(step) for step in unit.steps]
         made = {name for node in (*unit.members, *unit.steps) for name in node.outputs}
         reads = [name for node in (*unit.members, *unit.steps) for name in node.reads]
-        inputs = {name: self._tensor(name) for name in reads if name not in made}
+        inputs = {name: self._tensor(name) for name in reads if name not in made} | dict(guesses)
         results: dict[str, Tensor] = {}
         nodes = []
         for step, builder in zip(unit.steps, chosen, strict=True):
@@ -186,7 +209,8 @@ class Lowering:
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
-            self.tensors[name] = self._arrival(self._resolve(self.graph.values[name]))
+            value = self.graph.values[name]
+            self.tensors[name] = self._arrival(self.probe.resolve(value) if self.probe else value)
         return self.tensors[name]
 
     def _arrival(self, value: Value) -> Tensor:

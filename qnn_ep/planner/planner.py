@@ -38,14 +38,14 @@ class Planner:
             legalizer = self._legalizer()
             named = [] if graph.is_subgraph else self.options.precompile_shapes
             ahead = [samples.named_sample(graph, given) for given in named]
-            lowering, probe = self._lower(graph, legalizer, ahead)
+            lowering = self._lower(graph, legalizer, ahead)
             earlier = {
                 i: failed[i.unit.root.outputs]
                 for i in lowering.lowered
                 if i.unit.root.outputs in failed
             }
             lowering.withdraw(earlier, Stage.FINALIZE)
-            partitions = Grouping(self._settings, lowering, probe).run()
+            partitions = Grouping(self._settings, lowering).run()
             inputs = [self._arrivals(graph, legalizer, sample) for sample in ahead]
         refusals = tuple(lowering.refusals[n] for n in graph.nodes if n in lowering.refusals)
         partitions = [self._ahead(graph, p, inputs) if p.is_dynamic else p for p in partitions]
@@ -55,9 +55,7 @@ class Planner:
         """All of `graph`, whose shapes are known, as one partition; or else the refusals."""
         with self.backend.selected():
             lowering = Lowering(graph, self._legalizer(), {}, self.options.op_packages).run()
-            partitions = (
-                () if lowering.refusals else Grouping(self._settings, lowering, None).whole()
-            )
+            partitions = () if lowering.refusals else Grouping(self._settings, lowering).whole()
         return Plan(graph.without_data(), partitions, tuple(lowering.refusals.values()))
 
     def _legalizer(self) -> Legalizer:
@@ -65,27 +63,27 @@ class Planner:
 
     def _lower(
         self, graph: SourceGraph, legalizer: Legalizer, ahead: Sequence[samples.Sample]
-    ) -> tuple[Lowering, Probe | None]:
+    ) -> Lowering:
         excluded = kept_on_cpu(graph, self.options)
         packages = self.options.op_packages
         if self._settings.portable or not self.options.dynamic_shapes:
-            return Lowering(graph, legalizer, excluded, packages).run(), None
+            return Lowering(graph, legalizer, excluded, packages).run()
         candidates = ahead[:1] or list(samples.guessed_samples(graph))
         tried = []
         for sample in candidates:
             probe = Probe(graph, sample)
-            lowering = Lowering(graph, legalizer, excluded, packages, probe.resolve).run()
+            lowering = Lowering(graph, legalizer, excluded, packages, probe).run()
             doubtful = any(r.stage in _DEPENDS_ON_SHAPES for r in lowering.refusals.values())
             if len(candidates) == 1 or not doubtful or probe.is_valid:
-                return lowering, probe
-            tried.append((lowering, probe))
-        return min(tried, key=lambda pair: len(pair[0].refusals))
+                return lowering
+            tried.append(lowering)
+        return min(tried, key=lambda lowering: len(lowering.refusals))
 
     def _arrivals(
         self, graph: SourceGraph, legalizer: Legalizer, sample: samples.Sample
     ) -> dict[str, Value]:
         """The graph's values as a run with these input shapes would have them."""
-        lowering, _ = self._lower(graph, legalizer, [sample])
+        lowering = self._lower(graph, legalizer, [sample])
         return {
             name: replace(graph.values[name], shape=x.shape, data=x.data)
             for name, x in lowering.tensors.items()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
+
+import numpy as np
 
 from qnn_ep.errors import OptionError
 from qnn_ep.options import did_you_mean
-from qnn_ep.qnn.tensor import Shape
+from qnn_ep.qnn.tensor import Shape, Tensor
 from qnn_ep.source import SourceGraph, Value
 
 Sample: TypeAlias = dict[str, Shape]
@@ -16,6 +19,7 @@ Sample: TypeAlias = dict[str, Shape]
 # A short sequence, an image, and a second of sound.
 _GUESSED_SIZES = (32, 224, 16000)
 _MAX_DOUBLED = 4
+_LONGEST_OPERAND = 8
 
 
 def open_inputs(graph: SourceGraph) -> list[Value]:
@@ -64,6 +68,20 @@ def guessed_samples(graph: SourceGraph) -> Iterator[Sample]:
     for size, doubled in guesses:
         sizes = dict.fromkeys(inner, size) | {doubled: 2 * size}
         yield {value.name: _guess(value.shape or (), sizes) for value in inputs}
+
+
+def guessed_operands(operand: Tensor, data: Shape, outputs: Sequence[Shape]) -> Iterator[Tensor]:
+    """Values of a short integer operand that might turn the shape `data` into `outputs`."""
+    if operand.dtype.kind != "i" or operand.rank > 1 or operand.size > _LONGEST_OPERAND:
+        return
+    first, rank = outputs[0], max(len(data), len(outputs[0]))
+    sizes = [first[-operand.size :], *zip(*outputs, strict=False)]
+    multiples = [tuple(new // (old or 1) for old, new in zip(data, first, strict=False))]
+    axes = itertools.combinations(range(min(rank, _LONGEST_OPERAND)), operand.size)
+    for values in dict.fromkeys(itertools.chain(sizes, multiples, axes)):
+        if len(values) == operand.size:
+            array = np.array(values, operand.dtype).reshape(operand.shape)
+            yield Tensor(operand.shape, operand.dtype, data=array)
 
 
 def resolve_symbols(value: Value, sizes: Mapping[str, int]) -> Shape | None:

@@ -58,7 +58,7 @@ class ContextWriter:
         notes: dict[str, Any] = {"format": FORMAT_VERSION, "soc_model": self._backend.target.soc}
         attributes: dict[str, int | bytes] = {
             "source": SOURCE.encode(),
-            "partition_name": name.encode(),
+            "partition_name": (name if self._config.shares_contexts else executable.name).encode(),
             "ep_sdk_version": self._backend.library.native.build_id.encode(),
             "embed_mode": int(self._config.embeds_context),
         }

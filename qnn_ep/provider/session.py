@@ -107,7 +107,9 @@ class Session:
         self, partition: Partition, inputs: Sequence[str], outputs: Sequence[str]
     ) -> FusedNode:
         debug, is_htp = self.options.debug, self.connection.backend.target.is_htp
-        checks = _native.Checks(int32_range=True, half_range=debug and is_htp, quiet_log=debug)
+        checks = _native.Checks(
+            int32_range=True, saturation=is_htp, half_range=debug and is_htp, quiet_log=debug
+        )
         arguments = partition, inputs, outputs, checks, self.connection.route
         if not partition.is_dynamic:
             return FusedNode(*arguments)

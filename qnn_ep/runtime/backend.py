@@ -52,11 +52,19 @@ class Backend:
         self._judge_device: _native.Device | None = None
         with _soc_lock:
             if self.target.is_htp and not is_arm64():
-                _refuse_other_precision(self.target.soc)
+                _refuse_other_memory_size(self)
             for library in filter(None, (judge, worker)):
                 library.register(options.op_packages)
             self.device = self._create_device(worker)
             _open.add(self)
+
+    @property
+    def vtcm_mb(self) -> int:
+        return self.options.vtcm_mb or socs.vtcm_mb(self.target.soc)
+
+    @property
+    def chip(self) -> str:
+        return f"soc_model={self.target.soc} with {self.vtcm_mb} MB of VTCM"
 
     def _create_device(self, library: Library) -> _native.Device:
         try:
@@ -103,17 +111,17 @@ class Backend:
         return compiler.finalize(graph, name, context, native)
 
 
-def _refuse_other_precision(soc: int) -> None:
-    """On the emulator, selecting a chip of the other kind breaks the graphs that are open."""
+def _refuse_other_memory_size(new: Backend) -> None:
+    """The emulator has one block of on-chip memory. Resizing it breaks the graphs that are open."""
 
-    def conflicts() -> list[int]:
-        others = (backend.target.soc for backend in _open if backend.target.is_htp)
-        return [other for other in others if socs.has_half(other) != socs.has_half(soc)]
+    def conflicts() -> list[str]:
+        others = (other for other in _open if other.target.is_htp)
+        return [other.chip for other in others if other.vtcm_mb != new.vtcm_mb]
 
     if conflicts():
         gc.collect()  # A session that is only waiting to be collected is not in the way.
     if found := conflicts():
         raise OptionError(
-            f"soc_model={soc} would break the open sessions on soc_model={found[0]}, because only "
-            "one of the two chips has half precision; close them, or use another process"
+            f"a session on {new.chip} would break the open one on {found[0]}, because the "
+            "emulator has one size of VTCM for a process; close it, or use another process"
         )

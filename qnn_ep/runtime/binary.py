@@ -20,6 +20,7 @@ from qnn_ep.runtime.compiler import Executable
 from qnn_ep.runtime.discovery import find_system_library
 
 Binary: TypeAlias = bytes | memoryview
+_NOT_SUPPORTED = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +82,8 @@ def load(
             cause = f"was compiled by SDK {sdk}, which is newer than this one, {ours}"
         elif error.call.startswith("system"):
             cause = "is truncated or damaged"
+        elif error.status == _NOT_SUPPORTED:
+            cause = "needs a feature that this platform lacks"
         else:
             cause = "is damaged, or was compiled for another chip"
         raise InputError(f"{what} {cause}: {error}") from None

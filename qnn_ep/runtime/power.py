@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import struct
 import warnings
 from functools import cached_property
@@ -10,7 +9,6 @@ from functools import cached_property
 from qnn_ep import _native
 from qnn_ep.errors import QnnWarning
 from qnn_ep.qnn.status import CallError
-from qnn_ep.resources import is_arm64
 from qnn_ep.runtime.backend import Backend
 
 _DCVS, _RPC_LATENCY, _RPC_POLLING = 1, 2, 3
@@ -54,15 +52,12 @@ class Power:
 
     @cached_property
     def vote(self) -> _native.PowerVote | None:
-        """None where the backend has no clocks to set, as the emulator has not."""
+        """None where the backend has no clocks to set."""
         if not self._backend.target.is_htp:
             return None
         try:
             return _native.PowerVote(self._backend.device, self._backend.options.device_id)
         except CallError as error:
             message = f"the performance mode and RPC latency have no effect here: {error}"
-            if is_arm64():
-                warnings.warn(message, QnnWarning, stacklevel=2)
-            else:
-                logging.getLogger("qnn_ep").info(message)
+            warnings.warn(message, QnnWarning, stacklevel=2)
             return None

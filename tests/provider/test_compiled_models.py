@@ -14,6 +14,7 @@ from support import (
     plan_of,
     qualcomm_session,
     reference,
+    single,
 )
 
 import qnn_ep
@@ -100,7 +101,8 @@ def test_the_session_keys_write_a_model(tmp_path, backend):
     config = {"ep.context_enable": 1, "ep.context_node_name_prefix": "part1_"}
     direct = open_session(m.save(tmp_path / "m.onnx"), config=config, backend_type=backend)
     assert_same(open_session(tmp_path / "m_ctx.onnx", backend_type=backend), direct, m.feed)
-    assert all("part1_" in node.name for node in onnx.load(tmp_path / "m_ctx.onnx").graph.node)
+    (node,) = onnx.load(tmp_path / "m_ctx.onnx").graph.node
+    assert onnx.helper.get_node_attr_value(node, "partition_name").startswith(b"part1_")
 
 
 @pytest.mark.parametrize("embed", [False, True])
@@ -122,23 +124,37 @@ def test_an_edge_that_only_our_host_could_convert_stays_on_the_cpu(tmp_path):
     assert_outputs(qualcomm_session(tmp_path / "ctx.onnx"), m.feed, reference(m))
 
 
-def test_models_share_one_binary_and_its_weights(tmp_path):
-    models, weights = [Model(), Model()], normal(512, 512, scale=0.05)
+def compile_as_a_group(folder, models):
     for index, m in enumerate(models):
-        m.MatMul(m.input(normal(1 + 7 * index, 512)), weights)
+        last = int(m is models[-1])
         config = {
             "ep.context_enable": 1,
             "ep.share_ep_contexts": 1,
-            "ep.stop_share_ep_contexts": index,
+            "ep.stop_share_ep_contexts": last,
         }
-        open_session(m.save(tmp_path / f"m{index}.onnx"), config=config)
-    (binary,) = tmp_path.glob("*.bin")
-    assert binary.stat().st_size < 1.5 * weights.nbytes / 2  # Once, in half precision.
-    for open_on in (open_session, qualcomm_session):
-        paths = [tmp_path / f"m{index}_ctx.onnx" for index in range(2)]
-        sessions = [open_on(path, config={"ep.share_ep_contexts": 1}) for path in paths]
-        for m, session in zip(models, sessions, strict=True):
-            assert_outputs(session, m.feed, reference(m))
+        open_session(m.save(folder / f"m{index}.onnx"), config=config)
+    (binary,) = folder.glob("*.bin")
+    return binary
+
+
+def test_a_group_of_models_stores_its_weights_once(tmp_path):
+    weights = normal(512, 512, scale=0.05)
+    binary = compile_as_a_group(
+        tmp_path, [single("MatMul", normal(n, 512), weights) for n in (4, 8)]
+    )
+    assert binary.stat().st_size < 1.5 * weights.astype("f2").nbytes
+    with pytest.raises(qnn_ep.InputError, match="Shared weights buffer isn't supported"):
+        open_session(tmp_path / "m0_ctx.onnx")  # Only a device loads shared weights.
+
+
+@pytest.mark.parametrize("open_on", [open_session, qualcomm_session])
+def test_a_group_of_models_runs_from_one_binary(tmp_path, open_on):
+    models = [single("Tanh", normal(4, 8)), single("Sigmoid", normal(3))]
+    compile_as_a_group(tmp_path, models)
+    paths = [tmp_path / f"m{index}_ctx.onnx" for index in range(2)]
+    sessions = [open_on(path, config={"ep.share_ep_contexts": 1}) for path in paths]
+    for m, session in zip(models, sessions, strict=True):
+        assert_outputs(session, m.feed, reference(m))
 
 
 def edit_attributes(path, **values):

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 from support import (
     Model,
     assert_outputs,
@@ -190,4 +191,16 @@ def test_threads_with_different_shapes():
     with ThreadPoolExecutor(8) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", qnn_ep.QnnWarning)
         list(pool.map(lambda i: run(session, m, 1, 1 + i % 4, 8, seed=i), range(32)))
+    assert len(compiled_shapes(session)) == 3
+
+
+def test_axes_that_are_a_model_input_are_compiled_for():
+    m = Model()
+    m.ReduceSum(m.input(normal(3, 3), "x"), m.input([0], "axes"), keepdims=0, outputs=["y"])
+    proto = m.proto()
+    proto.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", TensorProto.FLOAT, [3]))
+    session = open_session(proto.SerializeToString())
+    for axis in (0, 1, -1, 0):
+        feed = {**m.feed, "axes": np.array([axis])}
+        assert_outputs(session, feed, [m.feed["x"].sum(axis)])
     assert len(compiled_shapes(session)) == 3

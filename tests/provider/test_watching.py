@@ -3,6 +3,7 @@ import gc
 import json
 import logging
 import sys
+import warnings
 
 import numpy as np
 import onnxruntime as ort
@@ -130,11 +131,10 @@ def run_options(**entries):
     return options
 
 
-def test_performance_modes_reach_the_backend_and_then_stay_out_of_python(caplog):
+def test_performance_modes_reach_the_backend_and_then_stay_out_of_python():
     m = linear()
-    with caplog.at_level(logging.INFO, "qnn_ep"):
+    with warnings.catch_warnings(action="error"):  # A vote that the backend refuses is a warning.
         session = check(m, htp_performance_mode="burst", rpc_control_latency=100)
-    assert "createPowerConfigId failed" in caplog.text  # The emulator has no clocks.
     options = run_options(
         htp_perf_mode="burst", htp_perf_mode_post_run="Power_Saver", rpc_control_latency="10"
     )
