@@ -29,7 +29,7 @@ A node is computed by the backend, or it is declined with a reason and the CPU p
 |---|---|
 | Floats | HTP computes in half precision, with no NaN or infinity: see [accuracy.md](accuracy.md). The CPU backend computes in float32. |
 | Integers of 8 and 16 bits | Exact. They wrap around as on the CPU provider. |
-| Wider integers | Computed in int32, and exact while every value is within ±(2^31 - 1) and no unsigned one goes below 0. A constant beyond int32 is declined, and such an input is an error. A result beyond it is not detected: HTP saturates, and the CPU backend wraps. Arithmetic on shapes and constants is done beforehand, in the full width. |
+| Wider integers | Computed in int32, and exact while every value is within ±(2^31 - 1) and no unsigned one goes below 0. A constant beyond int32 is declined, and such an input is an error. Beyond it HTP saturates, which is an error where it shows in an int64 output, and the CPU backend wraps. Arithmetic on shapes and constants is done beforehand, in the full width. |
 | Other types | Strings, bfloat16, 8-bit floats, sequences and optionals are declined. |
 | Rank | Any, for elementwise operators, reductions, indexing and rearranging. Axes are merged to fit QNN's five. |
 | Indices | They may be negative. A constant one that is out of range is declined. One that is out of range at run time is not always an error, as it is on the CPU provider. |
@@ -37,7 +37,8 @@ A node is computed by the backend, or it is declined with a reason and the CPU p
 ## Supported
 
 An operator with no opset is supported in all. The inputs under "Fixed inputs" must be known when the
-graph is built. ONNX Runtime expands a function that is not listed, such as
+graph is built. One that is a short integer input of the model will do, if the node's output shapes are
+declared: the graph is then compiled for each value. ONNX Runtime expands a function that is not listed, such as
 `SoftmaxCrossEntropyLoss`, and offers its nodes one by one.
 
 {supported}

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor
 from qnn_ep.lowering.calc import Calc
 from qnn_ep.passes.legalize import graph_rule, is_plain, on_cpu, on_htp, rule
-from qnn_ep.passes.rewrite import with_inputs
+from qnn_ep.passes.rewrite import rewrite, with_inputs
 from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.target import Target
-from qnn_ep.rules.element_types import MAY_VANISH
+from qnn_ep.rules.element_types import MAY_VANISH, is_integer
 
 # Both a number in this range and its reciprocal are normal in half precision.
 _LEAST, _MOST = 2.0**-14, 2.0**14
@@ -20,6 +21,13 @@ _LEAST, _MOST = 2.0**-14, 2.0**14
 _EXP_RANGE = (-20, 12)
 # No number of half precision has a power of up to this that underflows float32.
 _SAFE_EXPONENT = 5
+# What HTP may run on its matrix unit, which then applies an activation from a coarse table.
+_ON_MATRIX_UNIT = (
+    Op.Batchnorm, Op.Conv2d, Op.Conv3d, Op.DepthWiseConv2d, Op.ElementWiseAdd,
+    Op.ElementWiseSubtract, Op.FullyConnected, Op.MatMul, Op.TransposeConv2d, Op.TransposeConv3d,
+)  # fmt: skip
+# Tanh and Sigmoid are flat beyond this.
+_SATURATED = 20
 
 
 def _on_floats(node: Node) -> bool:
@@ -119,6 +127,39 @@ def scaled_sum(graph: Graph, target: Target) -> Graph:
                 node = with_inputs(node, node.inputs[::-1])
         nodes.append(node)
     return Graph(graph.inputs, graph.outputs, nodes[::-1])
+
+
+@graph_rule(
+    when=on_htp,
+    quirk="Straight after a product or a sum, Tanh is off by up to 0.008 and Sigmoid by 0.004.",
+)
+def fused_activation(graph: Graph, target: Target) -> Graph:
+    """A clip that changes nothing keeps the two apart."""
+    fusable: set[Tensor] = set()
+
+    def step(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+        follows = not fusable.isdisjoint(node.inputs)
+        scales = node.op is Op.ElementWiseMultiply and any(x.is_constant for x in node.inputs)
+        if node.op in _ON_MATRIX_UNIT or (follows and (scales or node.op in MAY_VANISH)):
+            fusable.add(node.output)
+        if not (follows and node.op in (Op.Sigmoid, Op.Tanh) and _on_floats(node)):
+            return None
+        clipped = Calc(b).clip(node.inputs[0], -_SATURATED, _SATURATED)
+        return b.emit_into(node.op, [clipped], node.outputs)
+
+    return rewrite(graph, target, step)
+
+
+@rule(
+    Op.ElementWiseMaximum, when=on_htp,
+    quirk="`max(min(x, high), low)` of integers fails at run time unless low is less than high.",
+)  # fmt: skip
+def empty_clamp(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+    """With the constant as the first operand, HTP does not fuse the two."""
+    x, y = node.inputs
+    if x.is_constant or not (is_integer(x) and y.is_constant and y.size == 1):
+        return None
+    return b.emit_into(node.op, [y, x], node.outputs)
 
 
 @rule(Op.ElementWiseMod, when=on_cpu, quirk="Mod rounds integers to float32.")

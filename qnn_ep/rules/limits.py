@@ -10,13 +10,14 @@ from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.passes.legalize import on_cpu, rule
 from qnn_ep.passes.merge_axes import can_merge, rank_of, with_fewer_axes
 from qnn_ep.qnn.graph import Node
+from qnn_ep.qnn.ops import Layout
 from qnn_ep.qnn.tensor import INT32, MAX_RANK
 
-_SAFE_ON_ANY_TYPE = (Op.Concat, Op.Pad)
-_SAFE_ON_REALS = (
-    Op.BoundedDivide, Op.Convert, Op.Dequantize, Op.ElementWiseAdd, Op.ElementWiseDivide,
-    Op.ElementWiseMultiply, Op.ElementWiseSubtract, Op.Quantize, Op.ReduceMean, Op.ReduceSum,
-    Op.Relu, Op.ReluMinMax, Op.Sigmoid, Op.StridedSlice, Op.Tile, Op.Transpose,
+_SAFE_ON_FIVE_AXES = (
+    Op.BoundedDivide, Op.Concat, Op.Convert, Op.Dequantize, Op.ElementWiseAdd,
+    Op.ElementWiseDivide, Op.ElementWiseMultiply, Op.ElementWiseSubtract, Op.Pad, Op.Quantize,
+    Op.ReduceMean, Op.ReduceSum, Op.Relu, Op.ReluMinMax, Op.Sigmoid, Op.StridedSlice, Op.Tile,
+    Op.Transpose,
 )  # fmt: skip
 
 
@@ -35,12 +36,21 @@ def at_most_five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
 
 @rule(quirk="Most ops on five axes are refused; some crash, or mix up elements.")
 def five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
-    if rank_of(node) < MAX_RANK or not can_merge(node) or node.op in _SAFE_ON_ANY_TYPE:
-        return None
-    if _ignores_axes(b, node):
+    if rank_of(node) < MAX_RANK or not can_merge(node) or _ignores_axes(b, node):
         return None
     real = all(x.is_float or x.encoding for x in node.inputs)
-    return None if real and node.op in _SAFE_ON_REALS else with_fewer_axes(b, node, MAX_RANK - 1)
+    if real and node.op in _SAFE_ON_FIVE_AXES and not _may_be_simplified(node):
+        return None
+    return with_fewer_axes(b, node, MAX_RANK - 1)
+
+
+def _may_be_simplified(node: Node) -> bool:
+    """HTP's compiler rewrites some arithmetic with one number as if there were four axes."""
+    if node.op.layout is not Layout.ELEMENTWISE:
+        return False
+    constants = (x.value for x in node.inputs if x.is_constant and not x.encoding)
+    numbers = [value.flat[0] for value in constants if value.min() == value.max()]
+    return any(node.op is Op.ElementWiseMultiply or number in (0, 1) for number in numbers)
 
 
 @rule()

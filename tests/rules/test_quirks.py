@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from support import Model, check, check_declined, normal, single
 from support.draw import values
 
@@ -34,6 +35,18 @@ def cast_round_trip():
     return m
 
 
+def empty_clamp():
+    m = Model()
+    m.Max(m.Min(m.input(np.arange(-4, 4)), 0), 0)
+    return m
+
+
+def after_product(op):
+    m = Model()
+    m.node(op, m.MatMul(m.input(normal(16, 32, scale=2)), np.eye(32, dtype="f4")))
+    return m
+
+
 def five_axes():
     return single("Where", normal(1, 3, 1, 5, 1) > 0, normal(2, 1, 4, 1, 7), normal(1), inputs=3)
 
@@ -50,8 +63,11 @@ ON_HTP = [
     ("divisor_range", single("Div", floats(3e4, 1, -500), floats(3e4, 2, 6e4), inputs=2)),
     ("divisor_range", single("Div", floats(2**-10, 2**-12), floats(2**-20, 2**-18), inputs=2)),
     ("divisor_range", single("Div", floats(3e4, 1, -500), floats(3e4, 2, 6e4))),
+    ("empty_clamp", empty_clamp()),
     ("exp_underflow", single("Exp", -np.arange(0, 3000, 8, dtype="f4"))),
     ("five_axes", five_axes()),
+    ("fused_activation", after_product("Sigmoid")),
+    ("fused_activation", after_product("Tanh")),
     ("gather_of_short_rows", single("Gather", integers(18, 2), indices(18, 300), inputs=2)),
     ("gather_of_short_rows", single("Gather", integers(3, 18, 8), indices(18, 300), axis=1)),
     ("infinity_by_sign", single("IsInf", np.array([np.inf, -np.inf], "f2"), detect_positive=0)),
@@ -78,7 +94,7 @@ OWN_MODULES = ("arithmetic", "element_types", "indexing", "limits")
 
 def assert_needed(name, model, **options):
     # The fault comes first: right values that are left in the backend's memory could hide it.
-    with pytest.raises((AssertionError, BackendError)):
+    with pytest.raises((AssertionError, BackendError, Fail)):
         check(model, disable_quirks=name, **options)
     check(model, **options)
 
@@ -117,3 +133,11 @@ def test_gather_on_width():
 def test_every_quirk_of_these_modules_has_a_model():
     own = {q.name for q in quirks() if q.function.__module__.rpartition(".")[2] in OWN_MODULES}
     assert own == {name for name, _ in ON_HTP + ON_CPU} | {"gather_on_width", "non_finite_float32"}
+
+
+@pytest.mark.parametrize("factor", [0.0, 1.0])
+def test_trivial_product_on_five_axes(factor):
+    """Without the workaround, the process crashes."""
+    m = Model()
+    m.Floor(m.Mul(m.input(normal(3, 3, 2, 8, 8)), factor))
+    check(m)
