@@ -28,6 +28,8 @@ _ON_MATRIX_UNIT = (
 )  # fmt: skip
 # Tanh and Sigmoid are flat beyond this.
 _SATURATED = 20
+# Kept apart, the Swish after each convolution of a network costs half as many cycles again.
+_LARGE_SWISH = 1 << 14
 
 
 def _on_floats(node: Node) -> bool:
@@ -131,11 +133,13 @@ def scaled_sum(graph: Graph, target: Target) -> Graph:
 
 @graph_rule(
     when=on_htp,
-    quirk="Straight after a product or a sum, Tanh is off by up to 0.008 and Sigmoid by 0.004.",
+    quirk="Straight after a product or a sum, Tanh is off by up to 0.008 and Sigmoid by 0.004. "
+    "In a large `x * Sigmoid(x)` this is accepted, for speed.",
 )
 def fused_activation(graph: Graph, target: Target) -> Graph:
     """A clip that changes nothing keeps the two apart."""
     fusable: set[Tensor] = set()
+    products = {frozenset(n.inputs) for n in graph.nodes if n.op is Op.ElementWiseMultiply}
 
     def step(b: Emitter, node: Node) -> Sequence[Tensor] | None:
         follows = not fusable.isdisjoint(node.inputs)
@@ -143,6 +147,9 @@ def fused_activation(graph: Graph, target: Target) -> Graph:
         if node.op in _ON_MATRIX_UNIT or (follows and (scales or node.op in MAY_VANISH)):
             fusable.add(node.output)
         if not (follows and node.op in (Op.Sigmoid, Op.Tanh) and _on_floats(node)):
+            return None
+        is_swish = node.op is Op.Sigmoid and frozenset((*node.inputs, node.output)) in products
+        if is_swish and node.output.size >= _LARGE_SWISH:
             return None
         clipped = Calc(b).clip(node.inputs[0], -_SATURATED, _SATURATED)
         return b.emit_into(node.op, [clipped], node.outputs)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
-from support import Model, check, check_declined, normal, single
+from support import Model, check, check_declined, normal, qnn_ops, single
 from support.draw import values
 
 import qnn_ep
@@ -141,3 +141,10 @@ def test_trivial_product_on_five_axes(factor):
     m = Model()
     m.Floor(m.Mul(m.input(normal(3, 3, 2, 8, 8)), factor))
     check(m)
+
+
+def test_large_swish_stays_fused():
+    m = Model()
+    y = m.Conv(m.input(normal(1, 8, 48, 48)), normal(8, 8, 1, 1))
+    m.Mul(y, m.Sigmoid(y))
+    assert "ReluMinMax" not in qnn_ops(check(m, atol=0.03))
