@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import sys
 import warnings
 from collections.abc import Sequence
@@ -32,8 +31,6 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"qnn-ep {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in names:
-        if not importlib.util.find_spec(f"{__name__}.{name}"):
-            continue
         module = importlib.import_module(f"{__name__}.{name}")
         text = module.__doc__ or ""
         command = subparsers.add_parser(name, help=text.splitlines()[0], description=text)
