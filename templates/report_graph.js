@@ -41,8 +41,21 @@ if (largestTime) {
 const view = { block: 0, node: null, zoom: null };
 const colouring = () => COLOURINGS[byId("colour").value];
 const colourName = (index) => colouring().legend[colouring().of(nodes[index])][0];
-const tail = (text, length) => (text.length > length ? `…${text.slice(1 - length)}` : text);
 const blockTitle = (b) => `Block ${b + 1}`;
+
+const ruler = document.createElement("canvas").getContext("2d");
+const FONT = getComputedStyle(document.body).fontFamily;
+
+// Shortens a name to a width. A path is told apart by its end, and any other name by its start.
+function fit(name, width, font) {
+  ruler.font = `${font} ${FONT}`;
+  const letters = [...name];
+  const isPath = name.split(/[/.]/).length > 2;
+  let text = name;
+  for (let kept = Math.min(letters.length, width / 3); kept > 1 && ruler.measureText(text).width > width; kept--)
+    text = isPath ? `…${letters.slice(1 - kept).join("")}` : `${letters.slice(0, kept - 1).join("")}…`;
+  return text;
+}
 
 function box(kind, [, x, y, width, height], colour, hint, act, ...content) {
   const attributes = {
@@ -68,8 +81,8 @@ function nodeBox(place) {
   const node = nodes[index];
   return box(
     index === view.node ? "node selected" : "node", place, colourName(index), node.name, () => select(index),
-    svg("text", { class: "title", y: -3 }, tail(node.op, 22)),
-    svg("text", { class: "small", y: 12 }, tail(node.name, 27)),
+    svg("text", { class: "title", y: -3 }, fit(node.op, place[3] - 12, "600 12px")),
+    svg("text", { class: "small", y: 12 }, fit(node.name, place[3] - 12, "11px")),
     culprits.has(node.name) && culpritMark(place),
   );
 }
@@ -92,7 +105,7 @@ function blockBox(place) {
       fill: `var(--${colourName(index)})`, "shape-rendering": "crispEdges",
     }),
   );
-  const title = `${b + 1}. ${tail(blocks[b].scope || heaviest.name, 23)}`;
+  const title = `${b + 1}. ${fit(blocks[b].scope || heaviest.name, place[3] - 44, "600 12px")}`;
   return box(
     b === view.block ? "group selected" : "group", place, "edge", `${blockTitle(b)}, around ${heaviest.name}`, () => openBlock(b),
     svg("text", { class: "title", y: -9 }, title),

@@ -6,11 +6,13 @@ function showFigures() {
   const figure = (value, text) => html("div", { class: "figure" }, html("b", {}, value), html("span", { class: "muted" }, text));
   const onCpu = nodes.filter((node) => !node.partition).length;
   const estimates = (profile?.partitions ?? []).map((partition) => partition.estimate).filter(Boolean);
+  const totals = (comparison?.outputs ?? []).map((y) => number(y.total_db)).filter((level) => level !== null);
   const cycles = estimates.reduce((sum, estimate) => sum + estimate.cycles, 0);
   fill(byId("figures"), {}, [
     figure(percent(explanation.share), "of the arithmetic is on the NPU"),
     figure(count(explanation.partitions.length, "partition"), `${whole(onCpu)} of ${count(nodes.length, "node")} on the CPU`),
-    comparison && figure(decibels(comparison.sqnr_db, " dB"), "worst output, against the CPU provider"),
+    comparison && figure(decibels(comparison.sqnr_db, " dB"), "against the CPU provider"),
+    totals.length > 0 && figure(decibels(Math.min(...totals), " dB"), "in all, against the float model"),
     estimates.length > 0 && figure(`${brief(cycles / 1e6)} M cycles`, `the compiler's estimate for ${profile.soc}`),
   ]);
   byId("target").textContent = `on QNN ${explanation.backend.toUpperCase()}` + (explanation.soc ? ` (${explanation.soc})` : "");
@@ -42,8 +44,8 @@ function showFindings() {
   }
   for (const trap of explanation.traps) add("warn", "Warning:", trap.message);
   const beyond = layers.filter((layer) => layer.beyond_half);
-  if (beyond.length) add("warn", "Values beyond half precision:", links(names(beyond), CULPRITS_SHOWN));
-  for (const note of new Set([notes, explanation.notes, comparison?.notes ?? [], profile?.notes ?? []].flat()))
+  if (beyond.length) add("warn", "Values beyond half precision:", links(names(beyond), 2));
+  for (const note of new Set([notes, explanation.notes, comparison?.notes ?? []].flat()))
     add("", "Note:", note);
 }
 
@@ -78,8 +80,10 @@ function showTables() {
     amount("Arithmetic", "share", percent), words("Reason", "reason"), words("Root cause", "cause"),
   ]);
 
-  const partitions = profile?.partitions ?? [];
-  if (!partitions.some((partition) => partition.estimate) && !profile?.nodes.length) return hideSection("cost");
+  if (!profile?.partitions.length) return hideSection("cost");
+  const partitions = profile.partitions;
+  const ownNotes = profile.notes.filter((note) => !explanation.notes.includes(note));
+  fill(byId("cost"), {}, ownNotes.map((note) => html("p", { class: "muted" }, note)));
   table("estimates", "Estimated cost", partitions.flatMap((p) => (p.estimate ? [{ ...p, ...p.estimate }] : [])), [
     words("Partition", "name"), amount("QNN ops", "qnn_ops"), amount("Cycles", "cycles"), amount("Low", "cycles_low"),
     amount("High", "cycles_high"), amount("Microseconds", "microseconds"), amount("MB read", "bytes_read", megabytes),

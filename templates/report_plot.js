@@ -56,7 +56,7 @@ function drawPlot() {
     const figures = SERIES.filter(({ key }) => layer[key] !== null).map(
       ({ key, title }) => `${title.toLowerCase()} ${decibels(layer[key], " dB")}`,
     );
-    readout.textContent = `${position + 1}. ${layer.op} ${tail(layer.name, 70)}: ${figures.join(", ")}`;
+    readout.textContent = `${position + 1}. ${layer.op} ${fit(layer.name, width / 2.5, "12px")}: ${figures.join(", ")}`;
   };
   const onclick = (event) => {
     const index = indexOf.get(layers[positionOf(event)].name);

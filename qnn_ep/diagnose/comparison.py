@@ -106,10 +106,12 @@ class Comparison(Result):
             yield f"Largest {'other ' * bool(named)}effects, of {count(len(self.layers), 'layer')}:"
             yield from _layer_table(sorted(rest, key=lambda x: x.effect_db or 0)[:_LAYERS_SHOWN])
         if beyond := [layer for layer in self.layers if layer.beyond_half]:
+            effects = [layer.effect_db for layer in beyond if layer.effect_db is not None]
+            is_harmless = bool(effects) and min(effects) >= max(GOOD, self.sqnr_db)
             yield (
                 f"Warning: values of {some([layer.name for layer in beyond])} reach "
                 f"{beyond[0].peak:.3g}, beyond half precision ({HALF_MAX:.0f})."
-            )
+            ) + " That barely affects the outputs, as with a mask." * is_harmless
         yield from (f"Note: {note}" for note in self.notes)
         if self.files:
             yield f"Wrote {' and '.join(self.files)}"

@@ -75,7 +75,7 @@ def judge(
     summed = _summed(effects.values())
     promised = max(summed - _STANDS_OUT, bounded(-math.inf if exposed_db is None else exposed_db))
     if promised - real < _STANDS_OUT:
-        note = "No few layers cause the loss: it builds up over many."
+        note = "The loss is spread over many layers."
         return Verdict(unconfirmed=wrong, notes=[note])
     pairs = _bad_pairs(bench, alone)
     confirmed, gained = _confirm(bench, list(pairs), real)
@@ -167,7 +167,7 @@ def _search(bench: Bench, bad_below: float, wrong: list[Piece]) -> Verdict:
     found = minimize(on_npu, fails, _SEARCH)
     gained = bench.without(found.items)
     if len(found.items) > _SUSPECTS or bounded(gained) - bounded(bench.sqnr_db) < _GAIN:
-        return Verdict(unconfirmed=wrong, notes=["A search found no few layers behind the loss."])
+        return Verdict(unconfirmed=wrong, notes=["A search could not pin the loss on a few layers."])
     notes = ["The culprits are right alone and go wrong together, so a search found them."]
     if not found.complete:
         notes.append("The search was cut short, so some of the culprits may be innocent.")

@@ -197,11 +197,14 @@ def test_nodes_with_subgraphs_are_layers(break_relu):
 
 
 def test_only_the_real_run_is_recorded(mlp, tmp_path):
-    qnn_ep.compare(mlp(1).bytes(), saver_dir=tmp_path)
-    shown = json.loads(command("replay", tmp_path, "--json").stdout)
-    assert shown["ok"]
-    assert (tmp_path / "trace.jsonl").read_text().count("/block.0/Relu#") > 0
-    assert not list(tmp_path.glob("process-*"))
+    model = mlp(1).bytes()
+    qnn_ep.compare(model, saver_dir=tmp_path / "compared")
+    qnn_ep.session(model, saver_dir=tmp_path / "plain").run(None, mlp(1).feed)
+    calls = [
+        (tmp_path / name / "trace.jsonl").read_text().count("graphAddNode")
+        for name in ("compared", "plain")
+    ]
+    assert calls[0] == calls[1] > 0
 
 
 def test_the_command_fails_below_a_threshold(mlp, tmp_path):

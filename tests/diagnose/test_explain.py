@@ -132,12 +132,24 @@ def test_a_mask_that_swallows_a_range_is_a_trap(mask, kinds):
 
 def test_a_constant_beyond_half_precision_is_a_trap_on_htp_alone(backend):
     m = Model()
-    m.MatMul(m.Add(m.input(normal(2, 8)), normal(8) * 1e6, name="big"), normal(8, 8))
-    result = qnn_ep.explain(m.bytes(), backend_type=backend, keep_small_partitions=True)
-    # Either the provider declines the node, or it warns of it.
-    is_taken = result.nodes[0].partition is not None
-    expected = [("constant_beyond_half", ("big",))] * (backend == "htp" and is_taken)
+    mask = np.array([0, 0, 0, -3e38], np.float32)
+    m.Softmax(m.Add(m.MatMul(m.input(normal(2, 8)), normal(8, 4), name="scores"), m.Add(m.input(normal(4)), mask, name="big")))
+    result = qnn_ep.explain(m.bytes(), backend_type=backend)
+    assert result.share == 1
+    expected = [("constant_beyond_half", ("big",))] * (backend == "htp")
     assert [(trap.kind, trap.nodes) for trap in result.traps] == expected
+
+
+def test_a_quantized_node_computed_in_float_is_a_trap(user_builder):
+    @user_builder("Tanh")
+    def in_two_steps(b, x):  # The value between them has no calibrated range.
+        return b.emit(qnn_ep.Op.Tanh, b.emit(qnn_ep.Op.ElementWiseMultiply, x, x))
+
+    m, grid = Model(), (0.02, np.uint8(128))
+    x = m.qdq(m.Sigmoid(m.qdq(m.input(normal(4, 8)), *grid)), *grid)
+    m.qdq(m.Tanh(x, name="slow"), *grid)
+    traps = qnn_ep.explain(m.bytes()).traps
+    assert [(trap.kind, trap.nodes) for trap in traps] == [("quantized_in_float", ("slow",))]
 
 
 @pytest.mark.parametrize(
