@@ -17,10 +17,9 @@ from qnn_ep.diagnose.layers import Piece, cut_into_pieces
 from qnn_ep.diagnose.onnx_graph import switch_names
 from qnn_ep.diagnose.placement import Placement
 from qnn_ep.diagnose.subject import Feed, Subject, is_from_onnxruntime
-from qnn_ep.diagnose.traps import HALF_MAX
 from qnn_ep.errors import InputError
 from qnn_ep.options import parse_options
-from qnn_ep.qnn.tensor import Array
+from qnn_ep.qnn.tensor import HALF_MAX, Array
 from qnn_ep.trial import timed_run
 
 _KEEP_ON_NPU = {"keep_small_partitions": True, "offload_graph_io_quantization": False}

@@ -32,6 +32,10 @@ _FIXES_BY_OP = {
     **dict.fromkeys(("RandomUniform", "RandomUniformLike", "Multinomial"), _FEED_NOISE),
     "NonMaxSuppression": "None is needed if it comes last: the CPU suits it.",
 }
+_FIXES_BY_WORDS = {
+    "must be a constant": "Make that input an initializer, or derive it from input shapes alone.",
+    "half precision": "Rescale the model so that the constant fits half precision, or quantize it.",
+}
 # What differs between nodes that are refused for the same reason: names, shapes and sizes.
 _PARTICULARS = re.compile(r"'[^']*'|\[[^]]*]|\([^)]*\)|\b\d+\b")
 
@@ -113,7 +117,12 @@ def group_causes(roots: Mapping[Placed, Placed], shares: Mapping[Placed, float])
                 min(sum(shares[placed] for placed in members), 1.0),
             )
         )
-    return sorted(causes, key=lambda c: (-round(c.share, 3), -len(c.nodes) - len(c.followers)))
+
+    def rank(cause: Cause) -> tuple[float, bool, int]:
+        is_harmless = cause.stage in (Stage.OPTION, *_CONSEQUENCES)
+        return -round(cause.share, 3), is_harmless, -len(cause.nodes) - len(cause.followers)
+
+    return sorted(causes, key=rank)
 
 
 def _fix(refusal: Refusal) -> str | None:
@@ -123,6 +132,5 @@ def _fix(refusal: Refusal) -> str | None:
         return "Take it out of the option."
     if refusal.stage not in _CONSEQUENCES and refusal.node.op in _FIXES_BY_OP:
         return _FIXES_BY_OP[refusal.node.op]
-    if "must be a constant" in refusal.reason:
-        return "Make that input an initializer, or derive it from the shapes of the model's inputs."
-    return _FIXES_BY_STAGE.get(refusal.stage)
+    by_words = (fix for words, fix in _FIXES_BY_WORDS.items() if words in refusal.reason)
+    return next(by_words, _FIXES_BY_STAGE.get(refusal.stage))

@@ -23,10 +23,10 @@ from qnn_ep.diagnose.subject import (
     Subject,
     is_from_onnxruntime,
 )
-from qnn_ep.diagnose.traps import HALF_MAX
 from qnn_ep.diagnose.wording import Result, decibels, some, table
 from qnn_ep.errors import BackendError
 from qnn_ep.files import atomic_write
+from qnn_ep.qnn.tensor import HALF_MAX
 from qnn_ep.text import count
 from qnn_ep.trial import deviations
 

@@ -167,7 +167,9 @@ def _search(bench: Bench, bad_below: float, wrong: list[Piece]) -> Verdict:
     found = minimize(on_npu, fails, _SEARCH)
     gained = bench.without(found.items)
     if len(found.items) > _SUSPECTS or bounded(gained) - bounded(bench.sqnr_db) < _GAIN:
-        return Verdict(unconfirmed=wrong, notes=["A search could not pin the loss on a few layers."])
+        return Verdict(
+            unconfirmed=wrong, notes=["A search could not pin the loss on a few layers."]
+        )
     notes = ["The culprits are right alone and go wrong together, so a search found them."]
     if not found.complete:
         notes.append("The search was cut short, so some of the culprits may be innocent.")

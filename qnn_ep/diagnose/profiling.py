@@ -240,7 +240,7 @@ def _notes(
     placement: Placement, partitions: Sequence[ProfiledPartition], nodes: Sequence[ProfiledNode]
 ) -> Iterator[str]:
     if left := sum(placed.partition is None for placed in placement.nodes):
-        yield f"The profile leaves out {count(left, 'node')} on the CPU; `qnn-ep explain` lists them."
+        yield f"The profile leaves out {count(left, 'node')} on the CPU."
     if partitions and not nodes:
         yield "The backend reported no time for single ops."
     if partitions and placement.backend == "htp" and not any(p.estimate for p in partitions):

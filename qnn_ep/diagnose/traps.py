@@ -14,7 +14,6 @@ from qnn_ep.diagnose.wording import some
 from qnn_ep.source import SourceNode
 from qnn_ep.text import count
 
-HALF_MAX = 65504.0
 _LEAST_MASK = 1000.0  # No score is this far below zero unless it has been masked.
 _COARSE_SCORES = 0.1  # A step that moves a Softmax's results by a tenth.
 _LOOK_BACK = 40  # Nodes to search for a mask's constant.
@@ -29,7 +28,7 @@ class Trap:
 
 
 def find_traps(graph: OnnxGraph, placement: Placement) -> list[Trap]:
-    checks = (_mask_in_range, _constant_beyond_half, _quantized_in_float, _many_partitions)
+    checks = (_mask_in_range, _quantized_in_float, _many_partitions)
     return [trap for check in checks for trap in check(graph, placement)]
 
 
@@ -91,39 +90,19 @@ def _mask_constant(graph: OnnxGraph, node: OnnxNode) -> str:
     return ""
 
 
-def _constant_beyond_half(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
-    if placement.backend != "htp":
-        return
-    found: dict[str, tuple[str, float]] = {}
-    for placed in placement.nodes:
-        # A bound that is never reached does no harm, and scales are not stored as half.
-        if placed.partition and placed.node.op not in ("Clip", "Min", "Max", *QUANTIZATION):
-            for name in placed.node.inputs:
-                value = graph.constant(name)
-                if value is not None and value.dtype.kind == "f" and value.size:
-                    extreme = max(float(value.min()), float(value.max()), key=abs)
-                    if abs(extreme) > HALF_MAX:
-                        found[placed.name] = name, extreme
-    if found:
-        name, extreme = next(iter(found.values()))
-        yield Trap(
-            "constant_beyond_half",
-            f"The constant '{name}' of {some(list(found))} is {extreme:.3g}, and HTP's floats end "
-            f"at {HALF_MAX:.0f}. A mask survives that; `qnn-ep compare` shows whether this does.",
-            tuple(found),
+def _quantized_in_float(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
+    def is_in_float(node: SourceNode) -> bool:
+        readers = [reader for y in node.outputs for reader in placement.readers[y]]
+        source = placement.producers.get(node.inputs[0]) if node.inputs else None
+        return (
+            node.op not in QUANTIZATION
+            and source is not None
+            and source.node.op == "DequantizeLinear"
+            and {reader.op for reader in readers} == {"QuantizeLinear"}
+            and any("Quantize" in placement.qnn_ops[each.label] for each in (node, *readers))
         )
 
-
-def _quantized_in_float(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
-    def is_quantized(node: SourceNode) -> bool:
-        readers = {reader.op for y in node.outputs for reader in placement.readers[y]}
-        return node.op not in QUANTIZATION and readers == {"QuantizeLinear"}
-
-    names = tuple(
-        placed.name
-        for placed in placement.nodes
-        if "Dequantize" in placement.qnn_ops[placed.node.label] and is_quantized(placed.node)
-    )
+    names = tuple(p.name for p in placement.nodes if p.partition and is_in_float(p.node))
     if names:
         yield Trap(
             "quantized_in_float",

@@ -130,14 +130,11 @@ def test_a_mask_that_swallows_a_range_is_a_trap(mask, kinds):
     assert all(trap.nodes == ("masked",) and "-1e+04" in trap.message for trap in traps)
 
 
-def test_a_constant_beyond_half_precision_is_a_trap_on_htp_alone(backend):
+def test_a_constant_beyond_half_precision_has_its_fix():
     m = Model()
-    mask = np.array([0, 0, 0, -3e38], np.float32)
-    m.Softmax(m.Add(m.MatMul(m.input(normal(2, 8)), normal(8, 4), name="scores"), m.Add(m.input(normal(4)), mask, name="big")))
-    result = qnn_ep.explain(m.bytes(), backend_type=backend)
-    assert result.share == 1
-    expected = [("constant_beyond_half", ("big",))] * (backend == "htp")
-    assert [(trap.kind, trap.nodes) for trap in result.traps] == expected
+    m.MatMul(m.Add(m.input(normal(2, 8)), normal(8) * 1e6, name="big"), normal(8, 8))
+    (cause,) = qnn_ep.explain(m.bytes()).causes
+    assert (cause.nodes, cause.fix.split()[0]) == (("big",), "Rescale")
 
 
 def test_a_quantized_node_computed_in_float_is_a_trap(user_builder):

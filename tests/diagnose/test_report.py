@@ -128,7 +128,9 @@ def test_two_thousand_nodes_stay_readable(browser, page):
         for j in range(6):
             scope = f"/layer.{i}/part.{j}"
             y = m.Mul(
-                m.Sin(y, name=f"{scope}/Sin"), m.Cos(y, name=f"{scope}/Cos"), name=f"{scope}/{'W' * 40}"
+                m.Sin(y, name=f"{scope}/Sin"),
+                m.Cos(y, name=f"{scope}/Cos"),
+                name=f"{scope}/{'W' * 40}",
             )
         x = m.Add(m.Add(x, y, name=f"/layer.{i}/Add"), mask, name=f"/layer.{i}/Masked")
     result = page(m.bytes(), cpu_nodes="/layer.*")
@@ -159,8 +161,8 @@ def test_two_thousand_nodes_stay_readable(browser, page):
             )
             > 0
         )
-    script = "return Math.max(...[...document.querySelectorAll('.node text')].map(e => e.getBBox().width))"
-    assert browser.execute_script(script) < 168
+    labels = browser.find_elements(By.CSS_SELECTOR, ".node .small")
+    assert max(label.rect["width"] for label in labels) < chosen["width"]
     click(browser, one(browser, "#overview .box"))
     assert texts(browser, "#details h3") == ["/stem/MatMul"]
 

@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-
 from support import command, python
 
 PAGE = (Path(__file__).parents[2] / "docs" / "walkthrough.md").read_text("utf-8")
@@ -28,7 +27,9 @@ def test_the_walkthrough_ends_in_a_dump_that_shows_the_fault(tmp_path):
             continue
         done = command(*arguments, cwd=tmp_path)
         fails = any(text.lower().startswith("failed") for text in shown)
-        assert (program, done.returncode) == ("qnn-ep", int(fails)), line + done.stdout + done.stderr
+        assert (program, done.returncode) == ("qnn-ep", int(fails)), (
+            line + done.stdout + done.stderr
+        )
         printed = iter(done.stdout.replace("\\", "/").splitlines())
         for text in (text for text in shown if text != "..."):
             pattern = ".*".join(map(re.escape, text.split("...")))
