@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
-from qnn_ep.errors import BackendError, InputError
+from qnn_ep.errors import BackendError, InputError, OptionError
 from qnn_ep.files import check_readable, impostor
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _FALLBACK_IS_DISABLED = "fallback to CPU EP has been explicitly disabled"
 _REFUSALS_SHOWN = 5
 _registration_lock = threading.Lock()
+_added: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 _providers: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()
 
 
@@ -72,7 +73,7 @@ def session(
         raise InputError(f"the model {problem}")
     register()
     session_options = session_options or ort.SessionOptions()
-    session_options.add_provider_for_devices(_devices(), _as_text(options))
+    _add_provider(session_options, _as_text(options))
     source = model if isinstance(model, bytes) else os.path.expanduser(model)  # noqa: PTH111
     with watching() as watch:
         try:
@@ -86,6 +87,18 @@ def session(
         raise BackendError("ONNX Runtime opened the session without the provider")
     _providers[opened] = watch.sessions[-1]
     return opened
+
+
+def _add_provider(session_options: ort.SessionOptions, options: dict[str, str]) -> None:
+    """ONNX Runtime cannot copy session options, nor take a provider out of them again."""
+    if session_options not in _added:
+        session_options.add_provider_for_devices(_devices(), options)
+        _added[session_options] = options
+    elif _added[session_options] != options:
+        raise OptionError(
+            f"these SessionOptions already have the provider, with {_added[session_options]}; "
+            "use new ones for other options"
+        )
 
 
 def _explained(error: Exception, model: object, sessions: list[Session]) -> Exception:

@@ -71,6 +71,14 @@ def test_session_raises_a_bad_option():
         qnn_ep.session(relu(), soc_modle=60)
 
 
+def test_session_options_can_be_used_again_with_the_same_provider_options():
+    options = recording_options()
+    for _ in range(2):
+        assert placed_on(qnn_ep.session(relu(), options, soc_model=57)) == {qnn_ep.get_ep_name()}
+    with pytest.raises(qnn_ep.OptionError, match="use new ones"):
+        qnn_ep.session(relu(), options)
+
+
 def test_a_bad_option_that_onnxruntime_swallows_is_still_a_warning():
     qnn_ep.register()
     with pytest.warns(qnn_ep.QnnWarning, match="vtcm_mb"):

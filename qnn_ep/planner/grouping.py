@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from qnn_ep.options import Options
 from qnn_ep.planner.assemble import join, make_variant, prepare, unportable_values
-from qnn_ep.planner.cost import cheap_units
+from qnn_ep.planner.cost import better_on_cpu
 from qnn_ep.planner.culprits import find_culprits
 from qnn_ep.planner.lower import Lowered, Lowering
 from qnn_ep.planner.partition import form_groups
@@ -60,13 +60,10 @@ class Grouping:
                     idle |= dict.fromkeys(group, "nothing uses its result")
             lowering.withdraw(idle, Stage.FOLLOWS)
             groups = [group for group in groups if group[0] not in idle]
-            cheap = (
-                [u for group in groups for u in cheap_units(graph, group)] if self._weighs() else []
-            )
+            cheap = better_on_cpu(lowering, groups) if self._weighs() else {}
             if not cheap:
                 return groups
-            reason = "too little work lies here to pay for crossing to the NPU and back"
-            lowering.withdraw(dict.fromkeys(cheap, reason), Stage.COST)
+            lowering.withdraw(cheap, Stage.COST)
 
     def _weighs(self) -> bool:
         """A model that the NPU takes whole is what the user asked for, however small."""

@@ -85,6 +85,9 @@ class Lowering:
         self._packages, self.probe = {package.op: package for package in packages}, probe
         self.tensors: dict[str, Tensor] = {}
         self.lowered: list[Lowered] = []
+        self.shape_operands: set[str] = (
+            set()
+        )  # Computed values that the shape of another depends on.
         self.refusals: dict[SourceNode, Refusal] = {}
 
     def run(self) -> Lowering:
@@ -149,9 +152,11 @@ class Lowering:
         try:
             return Lowered(unit, self._lower(unit, {}))
         except NeedsConstant as error:
-            name = next((n for n in self.graph.inputs if self.tensors.get(n) is error.tensor), "")
+            name = next((n for n in unit.root.inputs if self.tensors.get(n) is error.tensor), "")
             shapes = [self.graph.values[n].static_shape for n in unit.root.outputs if n]
-            if not self.probe or not name or None in shapes:
+            if name and None in shapes:
+                self.shape_operands.add(name)
+            if not self.probe or name not in self.graph.inputs or None in shapes:
                 raise
             data = self.tensors.get(unit.root.inputs[0], error.tensor)
             for guess in guessed_operands(error.tensor, data.shape, [s or () for s in shapes]):

@@ -67,6 +67,15 @@ def test_small_partitions_can_be_kept():
     assert placement(session)[0] == [["heavy"], ["cheap"]]
 
 
+def test_the_cheap_arithmetic_that_decides_a_shape_stays_in_float32():
+    m = Model()
+    counts = m.MatMul(m.input(np.ones((1, 8), "f4")), np.eye(8, 1, dtype="f4"), name="heavy")
+    length = m.Ceil(m.Add(counts, 1e-4, name="nudge"))  # Half precision would lose the nudge.
+    m.Range(0.0, m.Squeeze(length), 1.0)
+    partitions, refused = placement(check(m, allow_cpu=True))
+    assert (partitions, refused["nudge"]) == ([["heavy"]], "cost")
+
+
 def test_much_elementwise_work_is_worth_the_crossing():
     m = Model()
     x = m.Neg(m.input(normal(64, 512)))
