@@ -86,8 +86,8 @@ def test_a_bad_option_that_onnxruntime_swallows_is_still_a_warning():
 
 
 def test_disabled_fallback_names_the_node_and_the_reason():
-    with pytest.raises(qnn_ep.BackendError, match=r"Unique 'odd one'.*no builder"):
-        check(single("Unique", X, name="odd one"))
+    with pytest.raises(qnn_ep.BackendError, match=r"Binarizer 'odd one'.*no builder"):
+        check(single("Binarizer", X, name="odd one", domain="ai.onnx.ml"))
 
 
 @pytest.mark.parametrize(
