@@ -65,6 +65,8 @@ class Planner:
         self, graph: SourceGraph, legalizer: Legalizer, ahead: Sequence[samples.Sample]
     ) -> Lowering:
         excluded = kept_on_cpu(graph, self.options)
+        if self._settings.portable and graph.is_subgraph:
+            excluded = dict.fromkeys(graph.nodes, "ONNX Runtime cannot store a compiled subgraph")
         packages = self.options.op_packages
         if self._settings.portable or not self.options.dynamic_shapes:
             return Lowering(graph, legalizer, excluded, packages).run()

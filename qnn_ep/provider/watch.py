@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -37,5 +38,7 @@ def current() -> Watch | None:
 
 def report(error: BaseException) -> None:
     """native/plugin/python.h calls this with every exception that leaves a callback."""
+    # The frames hold views of ONNX Runtime's weights, which are about to be freed.
+    traceback.clear_frames(error.__traceback__)
     if (watch := current()) and watch.error is None:
         watch.error = error

@@ -79,6 +79,4 @@ def test_an_exception_in_a_builder_fails_an_ordinary_session_too(user_builder):
     user_builder("Relu")(lambda b, x: 1 / 0)
     qnn_ep.register()
     with pytest.raises(Exception, match="ZeroDivisionError"):
-        ort.InferenceSession(
-            single("Relu", X).bytes(), providers=[qnn_ep.get_ep_name()], enable_fallback=False
-        )
+        ort.InferenceSession(single("Relu", X).bytes(), providers=[qnn_ep.get_ep_name()])

@@ -1,4 +1,3 @@
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,7 @@ from support import (
     normal,
     open_session,
     plan_of,
+    python_calls_during,
     qnn_ops,
     reference,
 )
@@ -61,17 +61,8 @@ def test_shape_arithmetic_is_folded():
 def test_a_shape_seen_before_does_not_enter_python():
     m = heads()
     session = check(m)
-    entered = []
-    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_filename))
-    try:
-        session.run(None, m.feed)
-        known = len(entered)
-        session.run(None, {"x": normal(1, 4, 8)})
-    finally:
-        sys.setprofile(None)
-    ours = qnn_ep.__path__[0]
-    assert not any(name.startswith(ours) for name in entered[:known])
-    assert any(name.startswith(ours) for name in entered[known:])
+    assert not python_calls_during(lambda: session.run(None, m.feed))
+    assert python_calls_during(lambda: session.run(None, {"x": normal(1, 4, 8)}))
 
 
 def test_the_least_recently_used_variant_goes_first():

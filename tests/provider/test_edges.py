@@ -104,7 +104,7 @@ def body(nodes, inputs, outputs):
     return helper.make_graph(nodes, outputs[-1][0], declare(inputs), declare(outputs), weights)
 
 
-def test_the_branches_of_an_if_run_on_the_backend():
+def branching():
     m = Model()
     outer = m.MatMul(m.input(X), normal(8, 8))
     branches = {
@@ -115,7 +115,17 @@ def test_the_branches_of_an_if_run_on_the_backend():
         )
         for key, op in (("then", "Abs"), ("else", "Relu"))
     }
-    m.output(m.If(m.input(True, "flag"), **branches))
+    return m.output(m.If(m.input(True, "flag"), **branches))
+
+
+def test_a_model_with_branches_can_be_compiled(tmp_path):
+    m = branching()
+    qnn_ep.compile_model(m.save(tmp_path / "m.onnx"), tmp_path / "ctx.onnx")
+    assert_outputs(open_session(tmp_path / "ctx.onnx", allow_cpu=True), m.feed, reference(m))
+
+
+def test_the_branches_of_an_if_run_on_the_backend():
+    m = branching()
     session = check(m, allow_cpu=True)
     assert len(provider_of(session).nodes) == 3
     feed = {**m.feed, "flag": np.array(False)}

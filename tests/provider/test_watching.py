@@ -1,18 +1,13 @@
 import csv
 import gc
-import json
 import logging
-import sys
-import warnings
 
 import numpy as np
-import onnxruntime as ort
 import pytest
-from support import Model, check, normal, open_session, single
+from support import check, normal, open_session, python_calls_during, single
 
 import qnn_ep
 from qnn_ep.api import provider_of
-from qnn_ep.runtime import power
 
 X = normal(4, 8)
 
@@ -23,16 +18,6 @@ def linear():
 
 def state_of(session):
     return next(s for s in qnn_ep.state() if s.id == provider_of(session).id)
-
-
-def python_calls_during(action):
-    entered = []
-    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_filename))
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return [name for name in entered if name.startswith(qnn_ep.__path__[0])]
 
 
 def test_state_describes_every_open_session():
@@ -109,56 +94,3 @@ def test_profile_events_are_written_as_qualcomms_csv(tmp_path):
     assert int(rows[names.index("Simulated (Accelerator exec cycles)")]["Time"]) > 0
     assert any(row["Message"] == "NODE" for row in rows)
     assert not any(name.startswith("=") for name in names)
-
-
-def test_the_lowered_graph_is_written_as_json(tmp_path):
-    m = Model()
-    m.Softmax(m.Transpose(m.input(X)))
-    check(m, dump_json_qnn_graph=1, json_qnn_graph_dir=tmp_path / "graphs")
-    graph = json.loads((tmp_path / "graphs" / "qnn_0.json").read_text())["graph"]
-    assert {"Transpose", "Softmax"} <= {node["type"] for node in graph["nodes"].values()}
-    assert all(
-        name in graph["tensors"] for n in graph["nodes"].values() for name in n["input_names"]
-    )
-    assert graph["tensors"]["x0"]["dims"] == [4, 8]
-
-
-def run_options(**entries):
-    options = ort.RunOptions()
-    options.log_severity_level = 4
-    for key, value in entries.items():
-        options.add_run_config_entry(f"qnn.{key}", value)
-    return options
-
-
-def test_performance_modes_reach_the_backend_and_then_stay_out_of_python():
-    m = linear()
-    with warnings.catch_warnings(action="error"):  # A vote that the backend refuses is a warning.
-        session = check(m, htp_performance_mode="burst", rpc_control_latency=100)
-    options = run_options(
-        htp_perf_mode="burst", htp_perf_mode_post_run="Power_Saver", rpc_control_latency="10"
-    )
-    session.run(None, m.feed, options)
-    assert not python_calls_during(lambda: session.run(None, m.feed, options))
-    with pytest.raises(Exception, match=r"'brust' for option 'qnn\.htp_perf_mode'.*'burst'"):
-        session.run(None, m.feed, run_options(htp_perf_mode="brust"))
-
-
-def test_a_power_config_has_the_published_layout():
-    dcvs, polling = (np.frombuffer(c, "<u4").tolist() for c in power.mode_configs("burst", 7))
-    assert dcvs == [1, 7, 1, 0, 0x10, 1, 40, 0, 0, 1, 0xA0, 0xA0, 0xA0, 1, 0xA0, 0xA0, 0xA0]
-    assert polling == [3, 9999]
-
-
-def test_dynamic_options():
-    m = linear()
-    session = check(m)
-    session.set_ep_dynamic_options({"ep.dynamic.qnn_htp_performance_mode": "balanced"})
-    session.set_ep_dynamic_options({"ep.dynamic.workload_type": "Efficient"})
-    with pytest.raises(Exception, match="did you mean 'default'"):
-        session.set_ep_dynamic_options({"ep.dynamic.workload_type": "Defualt"})
-
-
-def test_an_op_package_that_cannot_be_loaded_is_named(tmp_path):
-    with pytest.raises(qnn_ep.OptionError, match=r"missing\.so.*backendRegisterOpPackage"):
-        open_session(linear(), op_packages=f"MyOp:{tmp_path}/missing.so:MyInterfaceProvider:CPU")

@@ -1,6 +1,7 @@
 """Checks that assert where a model runs, as well as what it computes."""
 
 import re
+import sys
 
 import numpy as np
 import onnxruntime as ort
@@ -93,3 +94,14 @@ def qualcomm_session(model, config=None, **options):
     options = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "soc_model": "60", **options}
     session_options.add_provider_for_devices(devices, options)
     return ort.InferenceSession(str(model), session_options, enable_fallback=False)
+
+
+def python_calls_during(action):
+    """The files of the package that `action` enters."""
+    entered = []
+    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_filename))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return [name for name in entered if name.startswith(qnn_ep.__path__[0])]
