@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from qnn_ep.builders.indexing import gather_at
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
 from qnn_ep.lowering.calc import Calc
+from qnn_ep.lowering.positions import gather_at
 from qnn_ep.qnn.tensor import INT32, Array
 
 _LIMITS = "int32, and integers of 8 and 16 bits"

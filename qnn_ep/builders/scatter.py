@@ -7,14 +7,10 @@ from math import prod
 import numpy as np
 
 from qnn_ep.builders.elementwise import widened
-from qnn_ep.builders.indexing import (
-    element_positions,
-    flat_positions,
-    non_negative,
-    require_element_indices,
-)
+from qnn_ep.builders.indexing import require_element_indices
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
 from qnn_ep.lowering.calc import Calc
+from qnn_ep.lowering.positions import element_positions, flat_positions, non_negative
 from qnn_ep.qnn.tensor import INT32
 
 _NATIVE_REDUCTIONS = {"add": 1, "mul": 2}

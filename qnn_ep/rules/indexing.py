@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
-from qnn_ep.builders.indexing import element_positions, gather_at
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.calc import Calc
+from qnn_ep.lowering.positions import element_positions, gather_at
 from qnn_ep.passes.legalize import on_htp, rule
 from qnn_ep.qnn.graph import Node
 from qnn_ep.qnn.tensor import INT32
