@@ -15,10 +15,11 @@ from qnn_ep.api import provider_of
 from qnn_ep.arrays import sqnr
 from qnn_ep.diagnose.layers import Piece, cut_into_pieces
 from qnn_ep.diagnose.onnx_graph import switch_names
-from qnn_ep.diagnose.placement import Placement
+from qnn_ep.diagnose.placement import Placed, Placement
 from qnn_ep.diagnose.subject import Feed, Subject, is_from_onnxruntime
 from qnn_ep.errors import InputError
 from qnn_ep.options import parse_options
+from qnn_ep.planner.plan import Stage
 from qnn_ep.qnn.tensor import HALF_MAX, Array
 from qnn_ep.trial import timed_run
 
@@ -144,19 +145,20 @@ class Bench:
                 effects[piece] = -math.inf  # The result is a bad index or size for a later node.
         return effects
 
-    def cpu_nodes(self, pieces: Iterable[Piece]) -> tuple[str, ...]:
-        """The value of that option which moves these pieces to the CPU as well."""
+    def cpu_nodes(self, pieces: Iterable[Piece], others: Iterable[Placed] = ()) -> tuple[str, ...]:
+        """The value of that option which moves these to the CPU as well."""
         given = self.subject.options.get("cpu_nodes", "")
         text = ",".join(map(str, given)) if isinstance(given, list | tuple) else given
-        labels = (p.node.label for piece in pieces for p in piece.placed if p.partition)
+        nodes = [*(p for piece in pieces for p in piece.placed if p.partition), *others]
         # The option splits at commas and strips spaces, so a wildcard stands in for them.
-        added = (re.sub(r",|^\s|\s$", "*", label) for label in labels)
+        added = (re.sub(r",|^\s|\s$", "*", placed.node.label) for placed in nodes)
         return tuple(dict.fromkeys((*parse_options({"cpu_nodes": text}).cpu_nodes, *added)))
 
     def without(self, pieces: Collection[Piece]) -> float:
         """The outputs' error when the model runs as it is, but for these pieces on the CPU."""
-        # Neighbours that followed them to the CPU would get these pieces the credit.
+        # Nothing else may change sides: it would share the credit, or the blame.
+        small = (p for p in self.placement.nodes if p.refusal and p.refusal.stage is Stage.COST)
         session = self.subject.experiment(
-            self._seeded, cpu_nodes=self.cpu_nodes(pieces), keep_small_partitions=True
+            self._seeded, cpu_nodes=self.cpu_nodes(pieces, small), keep_small_partitions=True
         )
         return self.worst(timed_run(session, self.feed)[0])

@@ -33,8 +33,8 @@ class Verdict:
 
 
 def bounded(value: float) -> float:
-    """Infinities, brought to where differences can be taken."""
-    return min(max(value, -100.0), 150.0)
+    """Where differences mean something: below 0 dB, every result is equally useless."""
+    return min(max(value, 0.0), 150.0)
 
 
 def judge(

@@ -74,6 +74,17 @@ def test_a_fault_that_misses_the_outputs_is_not_blamed(break_relu):
     assert harmless.own_db < 10 < 60 < harmless.effect_db
 
 
+def test_confirming_leaves_the_cpus_nodes_on_the_cpu(break_relu):
+    break_relu("wrong", "stranded")
+    m = Model()
+    x = m.Relu(m.MatMul(m.input(normal(4, 16)), normal(16, 16)), name="wrong")
+    m.Neg(m.Relu(m.Sin(x), name="stranded"))
+    result = qnn_ep.compare(m.bytes(), m.feed, cpu_nodes="Sin,Neg")
+    assert [layer.name for layer in result.layers if layer.partition][-1] == "wrong"
+    assert names(result.culprits) == ["wrong"]
+    assert result.sqnr_without_culprits_db > 50
+
+
 def test_the_backends_own_fault_is_found():
     m = Model()
     x = m.Conv(m.input(normal(1, 8, 256)), normal(128, 8, 1, scale=0.3), name="before")
