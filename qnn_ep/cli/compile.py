@@ -9,17 +9,25 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qnn_ep import arrays
 from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
-from qnn_ep.compilation import Compiled, check_dimensions, compile_model, read_outline
+from qnn_ep.compilation import (
+    Compiled,
+    check_dimensions,
+    compile_model,
+    fixed_dimensions,
+    read_outline,
+)
 from qnn_ep.errors import BackendError, InputError, QnnWarning
 from qnn_ep.options import KINDS, parse_value
 from qnn_ep.socs import soc_name
 from qnn_ep.text import count
+from qnn_ep.tune import Tuning, tune
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +41,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=user_path, help="the file to write (default: MODEL_ctx.onnx)")
     parser.add_argument("--embed", action="store_true", help="put the binary inside the model")
     parser.add_argument("--no-cpu", action="store_true", help="fail if a node stays on the CPU")
+    parser.add_argument(
+        "--tune",
+        action="store_true",
+        help="try other forms of the graph; keep the one with the fewest estimated cycles that "
+        "is as accurate on the inputs",
+    )
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
@@ -41,6 +55,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
     if socs and "soc_model" in options:
         raise InputError("give --soc or the option soc_model, not both")
     specs, dims = read_outline(args.model)[0], dict(args.dim)
+    feed = None
     if args.inputs:
         feed = arrays.fit_inputs(specs, arrays.load_arrays(args.inputs))
         sizes = (pair for s in specs for pair in zip(s.shape, feed[s.name].shape, strict=False))
@@ -49,9 +64,21 @@ def run(args: argparse.Namespace, out: Output) -> int:
 
     destination = args.out or args.model.with_stem(f"{args.model.stem}_ctx")
     keywords = {"dims": dims, "embed": args.embed, "allow_cpu": not args.no_cpu, **options}
-    results = []
+    results, tunings = [], []
     for soc in dict.fromkeys(socs) or [None]:
         chosen = keywords if soc is None else {**keywords, "soc_model": soc}
+        if args.tune:
+            tunings.append(
+                tune(
+                    args.model,
+                    options if soc is None else {**options, "soc_model": soc},
+                    feed or arrays.draw_inputs(specs, dims),
+                    session_options=partial(fixed_dimensions, dims),
+                    progress=out.progress,
+                )
+            )
+            _print_tuning(tunings[-1], out)
+            chosen = {**chosen, **tunings[-1].options}
         with out.progress(
             f"Compiling {args.model.name}" + (f" for {soc_name(soc)}" if soc else "")
         ):
@@ -61,8 +88,24 @@ def run(args: argparse.Namespace, out: Output) -> int:
             else:
                 results.append(compile_model(args.model, destination, **chosen))
         _print(results[-1], out)
-    out.result({"ok": True, "compiled": [asdict(result) for result in results]})
+    compiled = [asdict(result) for result in results]
+    for entry, tuning in zip(compiled, tunings, strict=False):
+        entry["tuning"] = asdict(tuning)
+    out.result({"ok": True, "compiled": compiled})
     return 0
+
+
+def _print_tuning(tuning: Tuning, out: Output) -> None:
+    before, after = tuning.cycles_before, tuning.cycles_after
+    rows = [("none", f"{before:,}", f"{tuning.sqnr_db_before:.1f}", "")]
+    for each in tuning.alternatives:
+        cycles = "" if each.cycles is None else f"{each.cycles:,}"
+        sqnr = "" if each.sqnr_db is None else f"{each.sqnr_db:.1f}"
+        rows.append((each.change, cycles, sqnr, each.verdict))
+    out.table(("change", "cycles", "SQNR dB", ""), rows)
+    flags = " ".join(f"--option {key}={value}" for key, value in tuning.options.items())
+    gain = f"{1 - after / before:.1%} fewer with {flags}" if flags else "the default is the best"
+    out.line(f"{after:,} cycles as estimated for {soc_name(tuning.estimated_for)}: {gain}")
 
 
 def _print(result: Compiled, out: Output) -> None:

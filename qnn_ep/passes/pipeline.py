@@ -18,7 +18,7 @@ def optimize(graph: Graph, legalizer: Legalizer, options: Options) -> Graph:
     graph = clean_up(cancel_conversions(graph, legalizer), legalizer)
     passes: list[Callable[[Graph, Legalizer], Graph]] = [optimize_layout]
     if legalizer.target.is_htp:
-        passes += [rewrite.function for rewrite in rewrites.chosen(options.rewrites)]
+        passes += rewrites.chosen(options.rewrites)
     for run in passes:
         if (changed := run(graph, legalizer)) is not graph:
             graph = clean_up(changed, legalizer)

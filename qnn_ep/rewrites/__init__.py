@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from qnn_ep.errors import OptionError
@@ -12,6 +14,7 @@ from qnn_ep.qnn.graph import Graph
 from qnn_ep.rewrites import arithmetic, attention, half, phases, rows, tables
 
 ALL = "all"
+_fired: ContextVar[set[str]] = ContextVar("fired")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,12 @@ class Rewrite:
     @property
     def name(self) -> str:
         return self.function.__name__
+
+    def __call__(self, graph: Graph, legalizer: Legalizer) -> Graph:
+        result = self.function(graph, legalizer)
+        if result is not graph:
+            _fired.get(set()).add(self.name)
+        return result
 
 
 # In the order in which they run.
@@ -136,3 +145,13 @@ def chosen(names: Collection[str]) -> list[Rewrite]:
         bare = name.removeprefix("-")
         on.update(dict.fromkeys(list(on) if bare == ALL else [bare], bare == name))
     return [rewrite for rewrite in REWRITES if on[rewrite.name]]
+
+
+@contextmanager
+def watching() -> Iterator[set[str]]:
+    """Collects the names of the rewrites that change a graph on this thread."""
+    token = _fired.set(set())
+    try:
+        yield _fired.get()
+    finally:
+        _fired.reset(token)

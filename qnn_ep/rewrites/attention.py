@@ -39,7 +39,9 @@ def transposed_keys(graph: Graph, legalizer: Legalizer) -> Graph:
 
 def _converted_before_moving(graph: Graph, legalizer: Legalizer) -> Graph:
     """A product's operand is converted first, so that its Transpose is next to the product."""
-    operands = {x for node in graph.nodes if node.op in (Op.MatMul, Op.Transpose) for x in node.inputs}
+    operands = {
+        x for node in graph.nodes if node.op in (Op.MatMul, Op.Transpose) for x in node.inputs
+    }
 
     def converted(b: Editor, node: Node, x: Tensor) -> Tensor:
         like, move = node.output.like(x.shape), b.sole_producer(x)

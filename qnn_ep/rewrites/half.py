@@ -13,11 +13,11 @@ from qnn_ep.resources import is_arm64
 
 _MANY_WEIGHTS = 1 << 20
 # Chips of architecture 68 have no half precision; for them the emulator computes in float32.
-_WITHOUT_HALF = (30, 32, 34, 35, 37, 38, 39, 62)
+WITHOUT_HALF = (30, 32, 34, 35, 37, 38, 39, 62)
 
 
 def _computes_in_half(target: Target) -> bool:
-    return target.soc not in _WITHOUT_HALF and (target.soc != 0 or is_arm64())
+    return target.soc not in WITHOUT_HALF and (target.soc != 0 or is_arm64())
 
 
 def _is_single(x: Tensor) -> bool:

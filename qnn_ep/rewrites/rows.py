@@ -17,6 +17,7 @@ from qnn_ep.rewrites.views import HEIGHT, View
 
 _LEAST_ROWS = 33
 _WIDE_KERNEL = 128 * 128  # Input channels times output channels.
+_FASTER_FLAT = (Op.Quantize, Op.Dequantize)
 _ON_LAST_AXIS = (Op.Softmax, Op.LogSoftmax, Op.LayerNorm, Op.RmsNorm, Op.Concat, Op.Split)
 
 
@@ -64,7 +65,7 @@ class _Rows(View):
 
     def kind(self, node: Node) -> int | None:
         op, x, y = node.op, node.inputs[0], node.output
-        if not _is_sequence(y):
+        if not _is_sequence(y) or op in _FASTER_FLAT:
             return None
         rows, last = _rows(y), y.rank - 1
         if op.layout is Layout.ELEMENTWISE:

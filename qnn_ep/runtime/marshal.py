@@ -10,7 +10,7 @@ import numpy as np
 
 from qnn_ep import _native
 from qnn_ep.qnn.graph import Node
-from qnn_ep.qnn.tensor import FLOAT32, INT32, Array, DType, Tensor
+from qnn_ep.qnn.tensor import FLOAT16, FLOAT32, INT32, Array, DType, Tensor
 
 Params: TypeAlias = list[tuple[str, tuple[int, int] | _native.Tensor]]
 
@@ -41,7 +41,14 @@ def numpy_type(code: int) -> DType | None:
 
 
 def stored_data(tensor: Tensor) -> Array:
-    return np.ascontiguousarray(tensor.value, tensor.stored_dtype)
+    value, dtype = tensor.value, tensor.stored_dtype
+    narrows = (value.dtype, dtype) == (FLOAT32, FLOAT16)
+    is_scattered = value.dtype == dtype and dtype.itemsize <= 4 and not value.flags.c_contiguous
+    if value.size <= HELD_ELEMENTS or not (narrows or is_scattered):
+        return np.ascontiguousarray(value, dtype)
+    packed = np.empty(value.shape, dtype)
+    _native.pack(value.squeeze(), packed.squeeze())
+    return packed
 
 
 def describe_tensor(tensor: Tensor, name: str, role: Role) -> _native.Tensor:
