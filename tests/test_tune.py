@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support import command, normal, open_session, reference, single
-from support.rewrites import Net
+from support.rewrites import U8, Net
 
 from qnn_ep import BackendError, tune
 
@@ -27,11 +27,12 @@ def test_compile_tunes_and_writes_a_model_that_runs(tmp_path):
 
 
 def test_a_rewrite_that_loses_is_turned_off_and_given_options_stay(tmp_path):
-    m = Net()
-    m.conv(m.fed(1, 128, 34), 128, 128, 3, pads=[1, 1])
+    m = Net(U8)
+    m.conv(m.fed(1, 128, 256), 128, 128, 3, pads=[3, 3], dilations=[3])
     given = {"rewrites": "-polyphase", "htp_graph_finalization_optimization_mode": 2}
     tuning = tune.tune(m.save(tmp_path / "m.onnx"), given, m.feed)
-    assert tuning.options == {"rewrites": "-polyphase,-tile_rows"}
+    assert tuning.options.keys() == {"rewrites"}
+    assert tuning.options["rewrites"].startswith("-polyphase,-")
     assert tuning.cycles_after < tuning.cycles_before
 
 

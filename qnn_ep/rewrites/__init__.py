@@ -105,13 +105,13 @@ REWRITES = (
     Rewrite(
         attention.wide_softmax,
         "Computes an 8-bit Softmax in 16 bits.",
-        "Rows of 33 to 255 elements, and at least as many rows.",
+        "Rows of 64 to 192 elements, and at least as many rows.",
         tuned=True,
     ),
     Rewrite(
         attention.split_heads,
         "Runs attention head by head, on columns of the projections, with no Transpose.",
-        "Batch 1, 33 to 1,024 queries, and up to 32 heads whose size is a multiple of 32.",
+        "Batch 1, 64 to 1,024 queries, and up to 32 heads whose size is a multiple of 32.",
         tuned=True,
     ),
     Rewrite(

@@ -15,8 +15,8 @@ from qnn_ep.qnn.tensor import Tensor
 from qnn_ep.rewrites.editor import Editor, edit
 from qnn_ep.rewrites.views import DEPTH
 
-_SLOW_8_BIT_WIDTHS = range(33, 256)
-_TOKENS = range(33, 1025)
+_SLOW_8_BIT_WIDTHS = range(64, 193)
+_TOKENS = range(64, 1025)
 _MOST_HEADS = 32
 _LONGEST_CHAIN = 10
 _BY_TOKEN = (0, 2, 1, 3)  # Swaps heads and tokens.
@@ -52,6 +52,8 @@ def _converted_before_moving(graph: Graph, legalizer: Legalizer) -> Graph:
     def change(b: Editor, node: Node) -> Tensor | None:
         move = b.sole_producer(node.inputs[0])
         if node.output not in operands or not move or not is_move(move):
+            return None
+        if max(node.output.shape) <= DEPTH:
             return None
         return converted(b, node, node.inputs[0])
 

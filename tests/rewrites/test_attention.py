@@ -34,21 +34,21 @@ def test_heads_need_no_transposes(kind):
 
 
 @pytest.mark.parametrize("fed_mask", [True, False])
-@pytest.mark.parametrize("shape", [(1, 1, 1, 37), (37, 37), (1, 2, 37, 37), (2, 37, 1)])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 67), (67, 67), (1, 2, 67, 67), (2, 67, 1)])
 def test_each_head_gets_its_part_of_a_mask(shape, fed_mask):
-    on, _ = check_rewrite(encoder("float", 37, mask_shape=shape, fed_mask=fed_mask), "split_heads")
+    on, _ = check_rewrite(encoder("float", 67, mask_shape=shape, fed_mask=fed_mask), "split_heads")
     assert on.count("Softmax") == 2
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tokens", [40, 43])
+@pytest.mark.parametrize("tokens", [64, 67])
 def test_rows_are_tiled_around_attention(kind, tokens):
     model = encoder(kind, tokens, mask_shape=(1, 1, tokens, tokens), fed_mask=False)
     assert "FullyConnected" not in check_rewrite(model, "tile_rows")[0]
 
 
 def test_attention_weights_that_are_an_output_keep_their_heads():
-    m = encoder("float", 40)
+    m = encoder("float", 64)
     softmax = next(node for node in m.proto().graph.node if node.op_type == "Softmax")
     m.output(softmax.output[0], m.proto().graph.output[0].name)
     check_rewrite(m, "split_heads", fires=False)
@@ -56,7 +56,7 @@ def test_attention_weights_that_are_an_output_keep_their_heads():
 
 def test_padding_rows_reach_no_reduction_over_tokens():
     m = Net()
-    y = m.attention(m.fed(1, 43, 64), 43, 2, 32)
+    y = m.attention(m.fed(1, 67, 64), 67, 2, 32)
     m.ReduceMean(m.Add(y, 5.0), np.array([1]))
     m.Softmax(y, axis=1)
     check_rewrite(m, "tile_rows")

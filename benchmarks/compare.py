@@ -1,0 +1,188 @@
+"""Measure qnn_ep beside Qualcomm's provider, and print the tables of docs/performance.md.
+
+FOLDER holds NAME.onnx with NAME.inputs.npz. A model counts if its shapes are fixed and both
+providers run all of it on HTP. Needs Linux and the onnxruntime-qnn package.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from statistics import geometric_mean
+
+import synthetic
+from measure import OURS, QUALCOMMS, Result
+
+PARTS = ("cycles", "accuracy", "open", "run", "scaling")
+LARGEST = 4
+MARKED = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- end of measured -->)", re.DOTALL)
+
+Pair = tuple[Result, Result]  # Ours, and Qualcomm's.
+
+
+class Failed(Exception):
+    pass
+
+
+def measure(kind: str, provider: str, model: Path, *options: str) -> Result:
+    script = Path(__file__).resolve().with_name("measure.py")
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, script, kind, provider, model, *options]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
+        if done.returncode:
+            said = done.stderr.strip().rpartition("\n")[2][-200:] or f"exit {done.returncode}"
+            raise Failed(f"{provider}: {said}")
+        return json.loads(Path(scratch, "result.json").read_text())
+
+
+def least(results: Iterable[Result]) -> Result:
+    listed = list(results)
+    return {key: min(result[key] for result in listed) for key in listed[0]}
+
+
+def both(kind: str, model: Path, *options: str, repeats: int = 1) -> Pair:
+    """The providers take turns, so that a busy spell weighs on both."""
+    rounds = [
+        [measure(kind, p, model, *options) for p in (OURS, QUALCOMMS)] for _ in range(repeats)
+    ]
+    return least(ours for ours, _ in rounds), least(theirs for _, theirs in rounds)
+
+
+def measure_model(model: Path, args: argparse.Namespace) -> Pair:
+    # Qualcomm's goes first: most of the models that do not count fail there.
+    theirs = measure("cycles", QUALCOMMS, model, f"soc_model={args.soc}")
+    ours = measure("cycles", OURS, model, f"soc_model={args.soc}")
+    for part, kind, repeats in (("accuracy", "accuracy", 1), ("open", "opening", args.repeats)):
+        if part in args.only:
+            for total, result in zip(
+                (ours, theirs), both(kind, model, repeats=repeats), strict=True
+            ):
+                total |= result
+    if "open" in args.only:
+        with tempfile.TemporaryDirectory() as cache:
+            starts = range(args.repeats + 1)
+            _, *warm = (measure("opening", OURS, model, f"cache_dir={cache}") for _ in starts)
+        ours["warm"], theirs["warm"] = least(warm)["seconds"], theirs["seconds"]
+    return ours, theirs
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def cell(pair: Pair, key: str, spec: str, unit: float = 1) -> str:
+    return " / ".join(format(side[key] / unit, spec) for side in pair) if key in pair[0] else ""
+
+
+def ratio(pair: Pair, key: str) -> float:
+    return pair[0][key] / pair[1][key]
+
+
+def model_table(models: dict[Path, Pair]) -> str:
+    headers = "Model", "Mcycles", "Ratio", "Uncosted", "SQNR dB", "Open s", "Warm s", "Peak MiB"
+    rows = (
+        (
+            model.stem,
+            cell(pair, "cycles", ".3f", 1e6),
+            f"{ratio(pair, 'cycles'):.2f}",
+            cell(pair, "uncosted", ".0f"),
+            cell(pair, "sqnr_db", ".1f"),
+            cell(pair, "seconds", ".2f"),
+            cell(pair, "warm", ".2f").partition(" / ")[0],
+            cell(pair, "peak_mib", ".0f"),
+        )
+        for model, pair in models.items()
+    )
+    return table(headers, rows)
+
+
+def summary(models: dict[Path, Pair], soc: int) -> list[tuple[str, str, str]]:
+    largest = sorted(models, key=lambda model: model.stat().st_size)[-LARGEST:]
+    rows = []
+    for title, key, counted in (
+        (f"Estimated NPU cycles, SoC {soc}", "cycles", list(models)),
+        ("CPU time to open a session", "seconds", list(models)),
+        ("The same with a warm `cache_dir`", "warm", list(models)),
+        (f"Peak memory, the {len(largest)} largest models", "peak_mib", largest),
+    ):
+        if ratios := [ratio(models[model], key) for model in counted if key in models[model][0]]:
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            rows.append((title, f"{geometric_mean(ratios):.2f}", spread))
+    return rows
+
+
+def run_times(scratch: Path, repeats: int) -> Iterable[tuple[str, str, str]]:
+    for title, ports in (("a tiny graph", 1), ("60 inputs and outputs", 60)):
+        pair = both("running", synthetic.pairs(scratch, ports), repeats=repeats)
+        times = f"{cell(pair, 'seconds', '.0f', 1e-6)} µs"
+        yield f"CPU time per `run`, {title}", f"{ratio(pair, 'seconds'):.2f}", times
+
+
+def scaling(scratch: Path, sizes: Sequence[int]) -> str:
+    rows = []
+    for size in sizes:
+        result = measure("own_share", OURS, synthetic.chain(scratch, size))
+        times = result["seconds"], result["outside"]
+        rows.append((f"{size:,}", *(f"{t:.2f}" for t in times), f"{times[1] / size * 1e6:.0f}"))
+    return table(("Nodes in a chain", "Open s", "Outside finalize, s", "µs a node"), rows)
+
+
+def machine() -> str:
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "onnxruntime-qnn"))
+    processor = named[1] if named else platform.machine()
+    return f"Measured on {processor}, with Python {platform.python_version()}, {packages}.\n"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", help="the models (default: all in the folder)")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--soc", type=int, choices=(52, 62, 72, 77), default=52, help="for cycles")
+    parser.add_argument("--repeats", type=int, default=3, help="a time is the best of this many")
+    parser.add_argument("--nodes", type=int, nargs="+", default=(2000, 20000), help="for scaling")
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="update the page's tables")
+    args = parser.parse_args()
+    found = [args.folder / f"{name}.onnx" for name in args.names] or args.folder.glob("*.onnx")
+    args.models = sorted(model.resolve() for model in found)
+    if not args.models or not all(model.is_file() for model in args.models):
+        parser.error(f"'{args.folder}' does not have the models")
+    if args.write and not MARKED.search(args.write.read_text(encoding="utf-8")):
+        parser.error(f"'{args.write}' has no place marked for the tables")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    models = {}
+    for model in args.models if {"cycles", "accuracy", "open"} & set(args.only) else ():
+        try:
+            models[model] = measure_model(model, args)
+            print(f"{model.stem}: measured", file=sys.stderr)
+        except Failed as error:
+            print(f"{model.stem}: left out; {error}", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = summary(models, args.soc)
+        rows += run_times(Path(scratch), args.repeats) if "run" in args.only else ()
+        parts = [machine(), table(("Measure", "Ours over Qualcomm's", "Range, or times"), rows)]
+        parts += [model_table(models)] if models else []
+        parts += [scaling(Path(scratch), args.nodes)] if "scaling" in args.only else []
+    text = "\n".join(parts)
+    print(text)
+    if args.write:
+        page = args.write.read_text(encoding="utf-8")
+        args.write.write_text(MARKED.sub(lambda _: text, page), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""One measurement of one provider, in a process of its own. compare.py starts these.
+
+    python measure.py KIND PROVIDER MODEL [KEY=VALUE ...]
+
+The result is written to result.json in the current folder, since the backend prints too.
+"""
+
+from __future__ import annotations
+
+import csv
+import importlib
+import json
+import math
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+OURS, QUALCOMMS = "qnn_ep", "onnxruntime_qnn"
+ESTIMATES = {
+    "Simulated (Accelerator exec cycles)": "cycles",
+    "Missing Ops (Number of Ops with no Costs associated)": "uncosted",
+}
+RUNNING_SECONDS, MOST_RUNS = 0.5, 3000
+
+Options = Mapping[str, str]
+Result = dict[str, float]
+
+
+def open_session(provider: str, model: Path, options: Options) -> ort.InferenceSession:
+    """Both providers are opened alike, on the same HTP library, with no node left to the CPU."""
+    module = importlib.import_module(provider)
+    ort.register_execution_provider_library(module.get_ep_name(), module.get_library_path())
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
+    settings = ort.SessionOptions()
+    settings.log_severity_level = 4
+    settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    shared = {
+        "backend_path": importlib.import_module(QUALCOMMS).get_qnn_htp_path(),
+        "soc_model": "60",
+        "offload_graph_io_quantization": "0",
+    }
+    settings.add_provider_for_devices(devices[:1], {**shared, **options})
+    return ort.InferenceSession(model, settings, enable_fallback=False)
+
+
+def inputs_of(model: Path) -> dict[str, np.ndarray]:
+    return dict(np.load(model.with_suffix(".inputs.npz")))
+
+
+def opening(provider: str, model: Path, options: Options) -> Result:
+    """From importing the provider to an open session."""
+    start = time.process_time()
+    session = open_session(provider, model, options)
+    seconds = time.process_time() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    del session
+    return {"seconds": seconds, "peak_mib": peak}
+
+
+def own_share(provider: str, model: Path, options: Options) -> Result:
+    """The time to open a session, and the part of it that is not the backend's finalize."""
+    profiled = {**options, "profiling_level": "basic", "profiling_file_path": "profile.csv"}
+    wall = time.perf_counter()
+    result = opening(provider, model, profiled)
+    busy = result["seconds"] / (time.perf_counter() - wall)
+    finalize = sum(value for name, value in events() if name == "QNN (finalize) time") / 1e6
+    return result | {"outside": result["seconds"] - finalize * busy}
+
+
+def events() -> list[tuple[str, int]]:
+    with Path("profile.csv").open(newline="") as file:
+        return [(row["Event Identifier"], int(row["Time"])) for row in csv.DictReader(file)]
+
+
+def cycles(provider: str, model: Path, options: Options) -> Result:
+    profiled = {"soc_model": "52", "profiling_level": "basic", "profiling_file_path": "profile.csv"}
+    open_session(provider, model, {**profiled, **options})
+    found = events()
+    return {key: sum(v for n, v in found if n == name) for name, key in ESTIMATES.items()}
+
+
+def accuracy(provider: str, model: Path, options: Options) -> Result:
+    """Of the worst output, against the CPU provider without graph optimisations."""
+    feed, plain = inputs_of(model), ort.SessionOptions()
+    plain.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    expected = ort.InferenceSession(model, plain, ["CPUExecutionProvider"]).run(None, feed)
+    actual = open_session(provider, model, options).run(None, feed)
+    ratios = [
+        np.square(want, dtype="f8").sum() / max(np.square(want - got, dtype="f8").sum(), 1e-30)
+        for want, got in zip(expected, actual, strict=True)
+    ]
+    return {"sqnr_db": 10 * math.log10(min(ratios))}
+
+
+def running(provider: str, model: Path, options: Options) -> Result:
+    """The median CPU time of a run."""
+    session, feed = open_session(provider, model, options), inputs_of(model)
+    times: list[float] = []
+    while sum(times) < RUNNING_SECONDS and len(times) < MOST_RUNS:
+        start = time.process_time()
+        session.run(None, feed)
+        times.append(time.process_time() - start)
+    return {"seconds": statistics.median(times)}
+
+
+KINDS: dict[str, Callable[[str, Path, Options], Result]] = {
+    function.__name__: function for function in (opening, own_share, cycles, accuracy, running)
+}
+
+if __name__ == "__main__":
+    kind, provider, model, *pairs = sys.argv[1:]
+    result = KINDS[kind](provider, Path(model), dict(pair.split("=", 1) for pair in pairs))
+    Path("result.json").write_text(json.dumps(result))
