@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support import command, normal, open_session, reference, single
-from support.rewrites import U8, Net
+from support.rewrites import Net
 
 from qnn_ep import BackendError, tune
 
@@ -26,14 +26,21 @@ def test_compile_tunes_and_writes_a_model_that_runs(tmp_path):
     assert abs(open_session(out).run(None, m.feed)[0] - reference(m)[0]).max() < 0.02
 
 
-def test_a_rewrite_that_loses_is_turned_off_and_given_options_stay(tmp_path):
-    m = Net(U8)
-    m.conv(m.fed(1, 128, 256), 128, 128, 3, pads=[3, 3], dilations=[3])
+def test_wins_add_up_and_given_options_stay(monkeypatch):
+    costs = {"-polyphase": 100, "-polyphase,-tile_rows": 90, "-polyphase,-tile_rows,-fold_time": 80}
+    fired = frozenset({"tile_rows", "split_heads", "fold_time", "fold_scales"})
+
+    def measure(self, options, to_beat):
+        if options["rewrites"] not in costs:
+            raise BackendError("the backend crashed")
+        return tune._Outcome(costs[options["rewrites"]], (0, 0), 40.0, fired)
+
+    monkeypatch.setattr(tune._Child, "measure", measure)
     given = {"rewrites": "-polyphase", "htp_graph_finalization_optimization_mode": 2}
-    tuning = tune.tune(m.save(tmp_path / "m.onnx"), given, m.feed)
-    assert tuning.options.keys() == {"rewrites"}
-    assert tuning.options["rewrites"].startswith("-polyphase,-")
-    assert tuning.cycles_after < tuning.cycles_before
+    tuning = tune.tune("model.onnx", given, {})
+    assert tuning.options == {"rewrites": "-polyphase,-tile_rows,-fold_time"}
+    assert (tuning.cycles_before, tuning.cycles_after) == (100, 80)
+    assert [each.verdict[:6] for each in tuning.alternatives] == ["kept", "failed", "kept"]
 
 
 @pytest.mark.parametrize(

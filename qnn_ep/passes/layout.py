@@ -97,6 +97,7 @@ class _Walk:
         self._emitted: dict[tuple[Tensor, Perm], Tensor] = {}
 
     def run(self, graph: Graph) -> Graph:
+        leaving = set(graph.outputs.values())
         for node in graph.nodes:
             self._b.origin = node.origin
             if node.op is Op.Transpose and is_move(node):
@@ -104,6 +105,8 @@ class _Walk:
                 self._pending[node.output] = _Pending(base, _permuted(perm, node.params["perm"]))
             elif node.op is Op.Reshape:
                 self._reshape(node)
+            elif node.op is Op.Dequantize and node.output in leaving:
+                self._keep(node)  # The quantized tensor is the cheaper one to transpose.
             elif node.op.layout is Layout.FIXED or not self._pass_through(node):
                 self._keep(node)
         outputs = {name: self._actual(y) for name, y in graph.outputs.items()}

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from qnn_ep.options import Options
 from qnn_ep.passes.boundary import add_boundary
 from qnn_ep.passes.legalize import Legalizer
-from qnn_ep.passes.pipeline import optimize
 from qnn_ep.planner.lower import Lowered
+from qnn_ep.planner.pipeline import optimize
 from qnn_ep.qnn.graph import Graph
 from qnn_ep.runtime.compiler import Executable
 from qnn_ep.runtime.program import Port, Variant

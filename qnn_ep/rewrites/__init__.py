@@ -103,22 +103,22 @@ REWRITES = (
         tuned=True,
     ),
     Rewrite(
-        attention.wide_softmax,
-        "Computes an 8-bit Softmax in 16 bits.",
-        "Rows of 64 to 192 elements, and at least as many rows.",
-        tuned=True,
-    ),
-    Rewrite(
         attention.split_heads,
         "Runs attention head by head, on columns of the projections, with no Transpose.",
         "Batch 1, 64 to 1,024 queries, and up to 32 heads whose size is a multiple of 32.",
         tuned=True,
     ),
     Rewrite(
+        attention.wide_softmax,
+        "Computes an 8-bit Softmax in 16 bits.",
+        "Rows of 64 to 192 elements (255 in a single matrix), and at least as many rows.",
+        tuned=True,
+    ),
+    Rewrite(
         rows.tile_rows,
         "Folds a sequence into 8 stretches, one above the other, to fill HTP's tiles.",
-        "From 33 rows, in the ops around a head of attention, or around a 1-D convolution from "
-        "128 by 128 channels that is strided, 8-bit or of a length that 8 does not divide.",
+        "From 33 rows. Around a head of attention, if 8 does not divide the rows; around a 1-D "
+        "convolution from 128 by 128 channels, also if it is strided or 8-bit.",
         tuned=True,
     ),
     Rewrite(

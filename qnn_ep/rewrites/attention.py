@@ -15,7 +15,7 @@ from qnn_ep.qnn.tensor import Tensor
 from qnn_ep.rewrites.editor import Editor, edit
 from qnn_ep.rewrites.views import DEPTH
 
-_SLOW_8_BIT_WIDTHS = range(64, 193)
+_SLOW_8_BIT_WIDTHS, _WIDEST_BATCH = range(64, 256), 192
 _TOKENS = range(64, 1025)
 _MOST_HEADS = 32
 _LONGEST_CHAIN = 10
@@ -82,7 +82,7 @@ def wide_softmax(graph: Graph, legalizer: Legalizer) -> Graph:
         width = x.shape[-1]
         if (x.dtype, y.dtype) != (UINT8, UINT8) or width not in _SLOW_8_BIT_WIDTHS:
             return None
-        if x.size < width * width:
+        if x.size < width * width or (x.rank > 2 and width > _WIDEST_BATCH):
             return None
         wide = convert(b, x, Grid.of(x).widened())
         fractions = Grid(wide.dtype, 2.0**-16, 0).tensor(y.shape)

@@ -59,8 +59,9 @@ class _Rows(View):
         self._keys = {node.inputs[1] for node in graph.nodes if node.op is Op.MatMul}
 
     def is_seed(self, node: Node) -> bool:
-        if node.op is Op.MatMul:  # One head of attention.
-            return bool(node.params.get("transpose_in1")) and not node.inputs[1].is_constant
+        if node.op is Op.MatMul:  # HTP folds the rows by itself if 8 divides them.
+            is_head = node.params.get("transpose_in1") and not node.inputs[1].is_constant
+            return bool(is_head) and _rows(node.output) % HEIGHT != 0
         return _is_slow_convolution(node)
 
     def kind(self, node: Node) -> int | None:

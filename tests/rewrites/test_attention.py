@@ -41,7 +41,7 @@ def test_each_head_gets_its_part_of_a_mask(shape, fed_mask):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tokens", [64, 67])
+@pytest.mark.parametrize("tokens", [67, 76])
 def test_rows_are_tiled_around_attention(kind, tokens):
     model = encoder(kind, tokens, mask_shape=(1, 1, tokens, tokens), fed_mask=False)
     assert "FullyConnected" not in check_rewrite(model, "tile_rows")[0]

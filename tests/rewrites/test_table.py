@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 from support import normal, open_session, single
 
@@ -20,3 +23,8 @@ def test_the_later_name_holds():
 def test_a_misspelt_name_is_an_error():
     with pytest.raises(OptionError, match=r"'-tile_row' for option 'rewrites'.*'tile_rows'"):
         open_session(single("Relu", normal(4)), rewrites="-tile_row")
+
+
+def test_the_manual_has_the_current_table():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "generate_rewrites.py"))
+    assert script["render"]() == script["PAGE"].read_text(encoding="utf-8")
