@@ -9,9 +9,9 @@ import numpy as np
 
 from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
 from qnn_ep.lowering.maths import around, padded, resized
+from qnn_ep.lowering.taps import EDGE, REFLECT, padded_by_gather
 from qnn_ep.qnn.tensor import MAX_RANK
 
-CONSTANT, REFLECT, EDGE = 0, 2, 3  # QNN's schemes.
 Pairs = Sequence[Sequence[int]]
 
 
@@ -62,16 +62,6 @@ def pad_by_attributes(
     b: Emitter, x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
     return pad(b, x, np.array(pads), b.scalar(value, like=x), mode=mode)
-
-
-def padded_by_gather(b: Emitter, x: Tensor, pairs: Pairs, mode: Any) -> Tensor:
-    """`mode` is numpy's, for any padding that repeats elements."""
-    for axis, (before, after) in enumerate(pairs):
-        if before or after:
-            indices = np.pad(np.arange(x.shape[axis]), (before, after), mode)
-            y = b.take(around(b, x, axis), indices, 1)
-            x = b.reshape(y, resized(x.shape, axis, indices.size))
-    return x
 
 
 def _bordered(b: Emitter, x: Tensor, pairs: Pairs, value: Tensor) -> Tensor:

@@ -112,8 +112,9 @@ def average_pool(b: Emitter, x: Tensor, *, count_include_pad: int = 0, **attribu
             weights = win.inside(axis) / divisors(axis)[:, None]
             x = weighted_taps(b, x, 2 + axis, win.positions(axis), weights)
         return x
-    y = _pool(b, Op.PoolAvg2d, x, win, count_pad_for_edges=bool(count_include_pad))
-    if not count_include_pad:
+    counts_padding = bool(count_include_pad) and any(map(any, win.pad_pairs))
+    y = _pool(b, Op.PoolAvg2d, x, win, count_pad_for_edges=counts_padding)
+    if not counts_padding:
         return y
     correction = reduce(np.multiply.outer, [win.kernel[axis] / divisors(axis) for axis in axes])
     return y if np.all(correction == 1) else multiply(b, y, correction)

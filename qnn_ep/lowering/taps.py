@@ -1,6 +1,9 @@
-"""Weighted sums of elements along one axis, with positions and weights that are known now."""
+"""Gathers and weighted sums along one axis, with positions and weights that are known now."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +12,7 @@ from qnn_ep.lowering.maths import around, multiply, reduced, resized
 from qnn_ep.qnn.ops import Op
 from qnn_ep.qnn.tensor import Array, Tensor
 
+CONSTANT, REFLECT, EDGE = 0, 2, 3  # The schemes of QNN's Pad.
 # Up to this size, a dense matrix is faster than gathering, and sums in more than half precision.
 _DENSE_ELEMENTS = 1 << 20
 
@@ -36,3 +40,13 @@ def weighted_taps(b: Emitter, x: Tensor, axis: int, positions: Array, weights: A
     np.add.at(matrix, (positions, np.arange(count)[:, None]), weights)
     rows = b.moveaxis(around(b, x, axis), 1, 2)
     return b.reshape(b.moveaxis(b.onnx.MatMul(rows, b.constant(matrix, x.dtype)), 2, 1), shape)
+
+
+def padded_by_gather(b: Emitter, x: Tensor, pairs: Sequence[Sequence[int]], mode: Any) -> Tensor:
+    """`mode` is numpy's, for any padding that repeats elements."""
+    for axis, (before, after) in enumerate(pairs):
+        if before or after:
+            indices = np.pad(np.arange(x.shape[axis]), (before, after), mode)
+            y = b.take(around(b, x, axis), indices, 1)
+            x = b.reshape(y, resized(x.shape, axis, indices.size))
+    return x

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.maths import add, multiply, power, reduced
-from qnn_ep.passes.legalize import on_cpu, rule
+from qnn_ep.passes.legalize import on_cpu, on_htp, rule
 from qnn_ep.qnn.graph import Node
 
 
@@ -15,3 +15,12 @@ def rms_norm_epsilon(b: Emitter, node: Node) -> Tensor:
     mean = reduced(b, Op.ReduceMean, power(b, x, 2), node.params["axes"])
     inverse = b.emit(Op.ElementWiseRsqrt, add(b, mean, node.params["epsilon"]))
     return add(b, multiply(b, multiply(b, x, inverse), scale), next(iter(bias), None))
+
+
+@rule(Op.LogSoftmax, when=on_htp, quirk="LogSoftmax over a single element is not 0.")
+def log_softmax_of_one(b: Emitter, node: Node) -> Tensor | None:
+    x = node.inputs[0]
+    if x.shape[node.params["axis"]] > 1:
+        return None
+    require(x.is_float, "HTP has no correct quantized LogSoftmax over a single element")
+    return multiply(b, x, 0)

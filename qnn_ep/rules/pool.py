@@ -1,0 +1,95 @@
+"""Pools that HTP miscomputes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qnn_ep.lowering import Emitter, Op, Tensor, require
+from qnn_ep.lowering.maths import filled, multiply, resized
+from qnn_ep.lowering.taps import weighted_taps
+from qnn_ep.lowering.window import Window
+from qnn_ep.passes.legalize import on_htp, rule
+from qnn_ep.qnn.graph import Node
+
+_TILE = 8  # Windows as wide as one of HTP's tiles take other code paths.
+
+
+def _window(node: Node) -> Window:
+    params, sizes, output = node.params, node.inputs[0].shape[1:3], node.output.shape[1:3]
+    return Window(sizes, params["filter_size"], params["stride"], (1, 1), params["pad_amount"], output)
+
+
+def _is_padded(win: Window) -> bool:
+    return any(map(any, win.pad_pairs))
+
+
+def _is_global(win: Window) -> bool:
+    return win.kernel == win.sizes and not _is_padded(win)
+
+
+def _averages_correctly(win: Window, *, quantized: bool) -> bool:
+    if _is_global(win):
+        return True
+    if max(win.kernel) >= _TILE:
+        return False
+    if not quantized:
+        return not _is_padded(win) and min(win.strides) > 1 and win.output[1] > 2
+    side = win.kernel[0]
+    centred = win.kernel == (side, side) and side % 2 and set(win.pad_pairs) == {(side // 2,) * 2}
+    return not _is_padded(win) or bool(centred and win.strides == (1, 1))
+
+
+@rule(
+    Op.PoolAvg2d,
+    when=on_htp,
+    quirk="PoolAvg2d is wrong, or crashes, for many windows that have padding, a stride of 1 or a "
+    "side of 8 and more.",
+)
+def average_pool(b: Emitter, node: Node) -> Tensor | None:
+    x, win = node.inputs[0], _window(node)
+    if _averages_correctly(win, quantized=not x.is_float):
+        return None
+    require(x.is_float, "HTP has no correct quantized form of this average pool")
+    counts_padding = node.params.get("count_pad_for_edges", False)
+    counts = [(win.inside(axis) | counts_padding).sum(axis=1) for axis in (0, 1)]
+    if max(win.kernel) >= _TILE:
+        for axis in (0, 1):
+            weights = win.inside(axis) / counts[axis][:, None]
+            x = weighted_taps(b, x, 1 + axis, win.positions(axis), weights)
+        return x
+    area = win.kernel[0] * win.kernel[1]
+    y = b.emit(
+        Op.DepthWiseConv2d,
+        x,
+        filled(b, (*win.kernel, 1, x.shape[3]), 1 / area, like=x),
+        shape=node.output.shape,
+        stride=win.strides,
+        pad_amount=win.pad_pairs,
+    )
+    correction = area / np.outer(*counts)
+    return y if np.all(correction == 1) else multiply(b, y, correction[None, ..., None])
+
+
+@rule(
+    Op.PoolMax2d,
+    when=on_htp,
+    quirk="A float PoolMax2d with strides of 2 is wrong, or crashes, for windows wider than 3; a "
+    "quantized one, for strides of 8 and more.",
+)
+def wide_max_pool(b: Emitter, node: Node) -> Tensor | None:
+    x, win = node.inputs[0], _window(node)
+    if _is_global(win):
+        return None
+    require(x.is_float or max(win.strides) < _TILE, "HTP has no correct quantized form of this pool")
+    if not x.is_float or win.strides != (2, 2) or max(win.kernel) <= 3:
+        return None
+    for axis in (0, 1):
+        x = b.emit(
+            node.op,
+            x,
+            shape=resized(x.shape, 1 + axis, win.output[axis]),
+            filter_size=resized((1, 1), axis, win.kernel[axis]),
+            stride=resized((1, 1), axis, 2),
+            pad_amount=[win.pad_pairs[i] if i == axis else (0, 0) for i in (0, 1)],
+        )
+    return x
