@@ -47,6 +47,8 @@ def mask_operand(match: Match) -> list[SourceNode] | None:
 @fusion(*(Pattern(op, ...) for op in sorted({op for _, op in _MASK_INPUTS})))
 def attention_mask(match: Match) -> list[SourceNode] | None:
     node = match.root
+    if _shows_scores(node):
+        return None
     names = node.inputs[_MASK_INPUTS.get((node.domain, node.op), len(node.inputs)) :][:1]
     return _with_saturated(node, [name for name in names if _is_mask(match.graph.constant(name))])
 
@@ -110,10 +112,14 @@ def _is_absorbed(graph: SourceGraph, origin: SourceNode) -> bool:
     return True
 
 
+def _shows_scores(attention: SourceNode) -> bool:
+    """Whether the scores are an output, with the mask added."""
+    return any(attention.outputs[3:]) and attention.attributes.get("qk_matmul_output_mode", 2) == 2
+
+
 def _absorbs(graph: SourceGraph, node: SourceNode, name: str) -> bool:
     if (position := _MASK_INPUTS.get((node.domain, node.op))) is not None:
-        shows_scores = any(node.outputs[3:])
-        return not shows_scores and [i for i, x in enumerate(node.inputs) if x == name] == [
+        return not _shows_scores(node) and [i for i, x in enumerate(node.inputs) if x == name] == [
             position
         ]
     if node.op in _COMPARISONS:
