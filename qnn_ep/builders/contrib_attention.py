@@ -91,7 +91,9 @@ def packed_attention(
             for i, new in enumerate((k, v))
         )
     start = k.shape[2] - q.shape[2] if unidirectional else None
-    y = _attend(b, q, k, v, mask, attention_bias, causal_from=start, scale=scale, fill=mask_filter_value)
+    y = _attend(
+        b, q, k, v, mask, attention_bias, causal_from=start, scale=scale, fill=mask_filter_value
+    )
     return y, b.concat([b.unsqueeze(k, 0), b.unsqueeze(v, 0)], 0) if b.wants(1) else None
 
 
@@ -124,7 +126,9 @@ def multi_head_attention(
     if past_key and past_value:
         k, v = b.concat([past_key, k], 2), b.concat([past_value, v], 2)
     start = k.shape[2] - q.shape[2] if unidirectional else None
-    y = _attend(b, q, k, v, mask, attention_bias, causal_from=start, scale=scale, fill=mask_filter_value)
+    y = _attend(
+        b, q, k, v, mask, attention_bias, causal_from=start, scale=scale, fill=mask_filter_value
+    )
     return y, k, v
 
 
@@ -157,7 +161,10 @@ def group_query_attention(
     **others: object,
 ) -> tuple[Tensor, ...]:
     for name, given in others.items():
-        require(name.endswith("_epsilon") or given in _NEUTRAL.get(name, ()), f"attribute '{name}' is not supported")
+        require(
+            name.endswith("_epsilon") or given in _NEUTRAL.get(name, ()),
+            f"attribute '{name}' is not supported",
+        )
     if last_positions is None or total_sequence_length is None:
         raise Unsupported("the sequence lengths are missing")
     if key is None or value is None:
@@ -173,14 +180,19 @@ def group_query_attention(
     positions = add(b, counting(b, tokens, 2), start)
     if do_rotary:
         require(not position_ids or position_ids.rank == 2, "position_ids must have two axes")
-        rows = position_ids if position_ids and total != tokens else b.reshape(positions, (-1, tokens))
+        rows = (
+            position_ids if position_ids and total != tokens else b.reshape(positions, (-1, tokens))
+        )
         require(not position_ids or total != tokens, "position_ids for a first prompt is ambiguous")
         tables = b.onnx.Gather(cos, rows), b.onnx.Gather(sin, rows)
         q, k = (rotated(b, x, *tables, interleaved=bool(rotary_interleaved)) for x in (q, k))
     k, v = (_cached(b, old, new, start, keys) for old, new in ((past_key, k), (past_value, v)))
 
     reach = local_window_size - 1 if local_window_size > 0 else -1
-    conditions = [*band(b, positions, keys, reach, 0), b.onnx.LessOrEqual(counting(b, keys, 3), last)]
+    conditions = [
+        *band(b, positions, keys, reach, 0),
+        b.onnx.LessOrEqual(counting(b, keys, 3), last),
+    ]
     bias = bias and padded_on(b, bias, 3, 0, keys - bias.shape[3])
     scores = soft_capped(b, scores_of(b, q, k, scale), softcap)
     weights = b.onnx.Softmax(add(b, scores, bias_of(b, conditions, bias, lowest(b, q), like=q)))

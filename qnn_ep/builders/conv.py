@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
-from qnn_ep.lowering.maths import filled, padded_on, require_float, resized
+from qnn_ep.lowering.maths import padded_on, require_float
+from qnn_ep.lowering.taps import spread_out
 from qnn_ep.lowering.window import Window, per_axis, span, split_padding
 
 
@@ -95,7 +96,7 @@ def conv_transpose(
         require(wanted > 0, "the padding leaves no output")
         crops.append((before, full - before - wanted))
         output.append(wanted)
-        w = _dilated(b, w, 2 + axis, dilations[axis])
+        w = spread_out(b, w, 2 + axis, dilations[axis])  # QNN's op has no dilation.
 
     if rank == 1:
         x, w = b.unsqueeze(x, 2), b.unsqueeze(w, 2)
@@ -114,16 +115,6 @@ def conv_transpose(
     )
     y = b.moveaxis(y, -1, 1)
     return b.squeeze(y, 2) if rank == 1 else y
-
-
-def _dilated(b: Emitter, w: Tensor, axis: int, dilation: int) -> Tensor:
-    """The kernel with zeros between its taps. QNN's transposed convolution has no dilation."""
-    taps = w.shape[axis]
-    if dilation == 1 or taps == 1:
-        return w
-    with_zero = b.concat([w, filled(b, resized(w.shape, axis, 1), 0, like=w)], axis)
-    order = [taps if i % dilation else i // dilation for i in range(span(taps, dilation))]
-    return b.take(with_zero, order, axis)
 
 
 @builder("CausalConvWithState")

@@ -1,4 +1,4 @@
-"""Einsum, as transposes, sums and batched matrix products; and 2 x 2 linear algebra."""
+"""Einsum, as transposes, sums and batched matrix products."""
 
 from __future__ import annotations
 
@@ -10,15 +10,7 @@ import numpy as np
 
 from qnn_ep.builders.matmul import matmul
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
-from qnn_ep.lowering.maths import (
-    SMALLEST_NORMAL_HALF,
-    at_least,
-    divide,
-    filled,
-    multiply,
-    reduced,
-    require_float,
-)
+from qnn_ep.lowering.maths import filled, multiply, reduced, require_float
 
 
 class _Term(NamedTuple):
@@ -109,33 +101,3 @@ def einsum(b: Emitter, *operands: Tensor, equation: str) -> Tensor:
         result = _product(b, result, term, needed, sizes)
     result = _summed(b, result, output)
     return b.reshape(_arranged(b, result, [k for k in output if k in result.labels]), shape)
-
-
-def _small_matrices(b: Emitter, x: Tensor) -> Tensor:
-    """As rows of four elements. Larger ones need pivoting, and more than half precision."""
-    require_float(x)
-    require(x.shape[-2:] == (2, 2), "only 2 x 2 matrices are supported")
-    return b.reshape(x, (prod(x.shape[:-2]), 1, 4))
-
-
-def _adjugate(b: Emitter, rows: Tensor) -> Tensor:
-    return multiply(b, b.take(rows, [3, 1, 2, 0], 2), [1, -1, -1, 1])
-
-
-def _determinant(b: Emitter, rows: Tensor) -> Tensor:
-    """As a dot product, whose terms cancel before they are rounded."""
-    return matmul(b, b.slice(rows, 2, 0, 2), b.moveaxis(b.slice(_adjugate(b, rows), 2, 0, 4, 2), 1, 2))
-
-
-@builder("Det", limits="2 x 2 matrices")
-def det(b: Emitter, x: Tensor) -> Tensor:
-    return b.reshape(_determinant(b, _small_matrices(b, x)), x.shape[:-2])
-
-
-@builder("Inverse", domain="com.microsoft", limits="2 x 2 matrices")
-def inverse(b: Emitter, x: Tensor) -> Tensor:
-    rows = _small_matrices(b, x)
-    peak = reduced(b, Op.ReduceMax, b.emit(Op.ElementWiseAbs, rows), [2])
-    peak = at_least(b, peak, SMALLEST_NORMAL_HALF)
-    unit = divide(b, rows, peak)  # Its determinant is in range.
-    return b.reshape(divide(b, divide(b, _adjugate(b, unit), _determinant(b, unit)), peak), x.shape)

@@ -44,7 +44,8 @@ def dft(
     to_real, given = inverse and onesided, x.shape[signal]
     length = (2 * given - 2 if to_real else given) if dft_length is None else int(dft_length.item())
     half = length // 2 + 1
-    used = min(given, half if to_real else length)
+    require(not to_real or given <= half, "there are more bins than the length has")
+    used = min(given, length)
     basis = _basis(used, half if onesided and not inverse else length, length, 1 if inverse else -1)
     if to_real:  # Each bin but the first and the middle one stands for its mirror image too.
         basis = basis * np.where(2 * np.arange(used) % length, 2, 1)[:, None]

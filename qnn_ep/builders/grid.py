@@ -2,86 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from functools import partial, reduce
 from math import prod
-from typing import TypeAlias
 
 import numpy as np
 
 from qnn_ep.builders.matmul import matmul
 from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
-from qnn_ep.lowering.maths import add, multiply, require_float, subtract, total
+from qnn_ep.lowering.maths import add, multiply, require_float
+from qnn_ep.lowering.points import MAX_SIDE, moved_inside, sampled, taps_at
 from qnn_ep.lowering.window import Window
-from qnn_ep.qnn.tensor import FLOAT32, INT32
+from qnn_ep.qnn.tensor import FLOAT32
 
-# Half precision resolves 1/64 of an element up to here, and whole elements up to the next.
-_FINE_SIZE, _WHOLE_SIZE = 32, 1024
+_FINE_SIZE = 32  # Half precision resolves 1/64 of an element up to here.
 _PADDINGS = ("zeros", "border", "reflection")  # In the order of QNN's numbers.
-
-Tap: TypeAlias = tuple[Tensor, Tensor | None]  # A whole position, as a float, and its weight.
-
-
-def _clipped(b: Emitter, x: Tensor, low: float, high: float) -> Tensor:
-    return b.emit(Op.ReluMinMax, x, min_value=low, max_value=high)
-
-
-def _taps(b: Emitter, position: Tensor, mode: str) -> list[Tap]:
-    if mode == "nearest":
-        return [(b.onnx.Round(position), None)]
-    floor = b.onnx.Floor(position)
-    ahead = subtract(b, position, floor)
-    behind = subtract(b, b.scalar(1, like=ahead), ahead)
-    if mode == "linear":
-        return [(floor, behind), (add(b, floor, 1), ahead)]
-
-    def near(t: Tensor) -> Tensor:
-        return add(b, multiply(b, multiply(b, t, t), add(b, multiply(b, t, 1.25), -2.25)), 1)
-
-    def far(t: Tensor, rest: Tensor) -> Tensor:
-        return multiply(b, multiply(b, multiply(b, rest, rest), t), -0.75)
-
-    weights = far(ahead, behind), near(ahead), near(behind), far(behind, ahead)
-    return [(add(b, floor, step), weight) for step, weight in enumerate(weights, -1)]
-
-
-def _inside(b: Emitter, tap: Tap, size: int, padding: str, aligned: bool = False) -> Tap:
-    """The same tap, moved into the image."""
-    position, weight = tap
-    period = 2 * (size - aligned)
-    if padding == "reflection" and period:
-        turns = b.onnx.Floor(multiply(b, add(b, position, 0.5), 1 / period))
-        phase = subtract(b, position, multiply(b, turns, period))
-        mirrored = subtract(b, b.scalar(period - 1 + aligned, like=phase), phase)
-        position = b.emit(Op.ElementWiseMinimum, phase, mirrored)
-    clipped = _clipped(b, position, 0, size - 1)
-    if padding == "zeros":
-        unmoved = b.cast(b.emit(Op.ElementWiseEqual, clipped, position), position.dtype)
-        weight = multiply(b, unmoved, weight)
-    return clipped, weight
-
-
-def _sampled(b: Emitter, images: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
-    """From [batch, channels, ...], and taps of [batch, points] for each axis, to points first."""
-    batch, channels, *sizes = images.shape
-    rows = b.reshape(b.moveaxis(images, 1, -1), (-1, channels))
-    first = b.constant(np.arange(batch)[:, None] * prod(sizes), INT32)
-    steps = [
-        [(multiply(b, b.cast(at, INT32), prod(sizes[axis + 1 :])), weight) for at, weight in own]
-        for axis, own in enumerate(taps)
-    ]
-
-    def corner(choice: Sequence[Tap]) -> Tensor:
-        index = total(b, [*(offset for offset, _ in choice), first])
-        values = b.emit(Op.Gather, rows, index, shape=(*index.shape, channels), axis=0)
-        weights = [weight for _, weight in choice if weight]
-        if not weights:
-            return values
-        weight = b.cast(reduce(partial(multiply, b), weights), images.dtype)
-        return multiply(b, values, b.unsqueeze(weight, 2))
-
-    return total(b, map(corner, itertools.product(*steps)))
 
 
 @builder("GridSample", domain="com.microsoft")
@@ -102,7 +36,9 @@ def grid_sample(
     mode, sizes = mode.removeprefix("bi"), x.shape[2:]
     require(mode in ("linear", "nearest", "cubic"), f"the mode '{mode}' is not known")
     require(padding_mode in _PADDINGS, f"the padding mode '{padding_mode}' is not known")
-    require(x.size and grid.size and grid.shape[-1] == len(sizes), "the grid does not fit the input")
+    require(
+        x.size and grid.size and grid.shape[-1] == len(sizes), "the grid does not fit the input"
+    )
     shape = *grid.shape[:-1], x.shape[1]
     if len(sizes) == 2 and mode == "linear" and not grid.is_constant:
         y = b.emit(
@@ -122,9 +58,9 @@ def grid_sample(
         column = len(sizes) - 1 - axis
         unit = b.squeeze(b.slice(points, 2, column, column + 1), 2)
         position = add(b, multiply(b, unit, (size - align_corners) / 2), (size - 1) / 2)
-        own = _taps(b, position, mode)
-        taps.append([_inside(b, tap, size, padding_mode, bool(align_corners)) for tap in own])
-    return b.moveaxis(b.reshape(_sampled(b, x, taps), shape), -1, 1)
+        own = taps_at(b, position, mode)
+        taps.append([moved_inside(b, tap, size, padding_mode, bool(align_corners)) for tap in own])
+    return b.moveaxis(b.reshape(sampled(b, x, taps), shape), -1, 1)
 
 
 @builder("AffineGrid", limits="constant size")
@@ -138,7 +74,7 @@ def affine_grid(b: Emitter, theta: Tensor, size: Const, *, align_corners: int = 
     return b.reshape(b.moveaxis(matmul(b, theta, points), 1, 2), (batch, *sizes, len(sizes)))
 
 
-@builder("DeformConv", limits=f"sides of at most {_WHOLE_SIZE}")
+@builder("DeformConv", limits=f"sides of at most {MAX_SIDE}")
 def deform_conv(
     b: Emitter,
     x: Tensor,
@@ -158,16 +94,16 @@ def deform_conv(
     require_float(x)
     (batch, channels), rank = x.shape[:2], x.rank - 2
     win = Window.resolve(x.shape[2:], w.shape[2:], strides, dilations, pads, "NOTSET")
-    require(x.size and max(win.sizes) <= _WHOLE_SIZE, f"the sides must be 1 to {_WHOLE_SIZE}")
+    require(x.size and max(win.sizes) <= MAX_SIDE, f"the sides must be 1 to {MAX_SIDE}")
     images, area = batch * offset_group, prod(win.kernel)
     shifts = b.reshape(b.cast(offset, FLOAT32), (images, area, rank, -1))
     index, taps = np.indices((*win.kernel, *win.output)).reshape(2 * rank, -1), []
     for axis, size in enumerate(win.sizes):
         base = win.positions(axis)[index[rank + axis], index[axis]]
         shift = b.reshape(b.slice(shifts, 2, axis, axis + 1), (images, -1))
-        moved = [(add(b, at, base), weight) for at, weight in _taps(b, shift, "linear")]
-        taps.append([_inside(b, tap, size, "zeros") for tap in moved])
-    values = _sampled(b, b.reshape(x, (images, -1, *win.sizes)), taps)
+        moved = [(add(b, at, base), weight) for at, weight in taps_at(b, shift, "linear")]
+        taps.append([moved_inside(b, tap, size, "zeros") for tap in moved])
+    values = sampled(b, b.reshape(x, (images, -1, *win.sizes)), taps)
     values = multiply(b, values, mask and b.reshape(mask, (images, -1, 1)))
     columns = b.reshape(b.moveaxis(values, 2, 1), (batch, channels * area, -1))
     y = b.onnx.Conv(columns, b.reshape(w, (w.shape[0], -1, 1)), bias, group=group)

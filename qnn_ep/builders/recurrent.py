@@ -145,7 +145,9 @@ def gru(
 ) -> list[Tensor]:
     @cache  # Every step shares these, so that the graph holds the weights once.
     def part(cell: _Cell, start: int, stop: int | None) -> tuple[Tensor, Tensor | None]:
-        return b.slice(cell.weights, 0, start, stop), cell.bias and b.slice(cell.bias, 0, start, stop)
+        return b.slice(cell.weights, 0, start, stop), cell.bias and b.slice(
+            cell.bias, 0, start, stop
+        )
 
     def step(cell: _Cell, projected: Tensor, states: States) -> States:
         (h,), (f, g), split = states, cell.activations, 2 * r.shape[2]

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
-from qnn_ep.lowering.maths import filled, multiply, reduced, require_float
+from qnn_ep.lowering.maths import add, at_least, filled, multiply, reduced, require_float, subtract
+from qnn_ep.lowering.points import MAX_SIDE, clipped_to, sampled, taps_at
 from qnn_ep.lowering.taps import gather_taps, weighted_taps
 from qnn_ep.lowering.window import Window, per_axis
-from qnn_ep.qnn.tensor import INT32, Array
+from qnn_ep.qnn.tensor import FLOAT32, Array
+
+_ROI_LIMITS = f"average mode; sides up to {MAX_SIDE}; a sampling ratio of 0 needs constant regions"
 
 
-@builder("RoiAlign", since=16, limits="average mode")
+@builder("RoiAlign", since=16, limits=_ROI_LIMITS)
 def roi_align(
     b: Emitter,
     x: Tensor,
@@ -28,21 +32,46 @@ def roi_align(
     spatial_scale: float = 1.0,
     coordinate_transformation_mode: str = "half_pixel",
 ) -> Tensor:
+    """QNN's own op is not used: on both backends it is wrong for regions that cross an edge."""
     require_float(x)
     require(mode == "avg", "only the average mode is supported")
-    y = b.emit(
-        Op.RoiAlign,
-        b.moveaxis(x, 1, -1),
-        rois,
-        b.cast(batch_indices, INT32),
-        shape=(rois.shape[0], output_height, output_width, x.shape[1]),
-        img_size_ratio=[1 / spatial_scale] * 2,
-        num_samples_y=sampling_ratio or -1,
-        num_samples_x=sampling_ratio or -1,
-        aligned=coordinate_transformation_mode == "half_pixel",
-        allow_invalid_roi=True,
-    )
-    return b.moveaxis(y, -1, 1)
+    require(x.size and rois.size and max(x.shape[2:]) <= MAX_SIDE, f"a side is not 1 to {MAX_SIDE}")
+    require(sampling_ratio or rois.is_constant, "a sampling ratio of 0 needs constant regions")
+    centred = coordinate_transformation_mode == "half_pixel"
+    corners = add(b, multiply(b, b.cast(rois, FLOAT32), spatial_scale), -0.5 * centred)
+    taps = []
+    for axis, bins in enumerate((output_height, output_width)):
+        start, end = (b.slice(corners, 1, i - axis, i - axis + 1) for i in (1, 3))
+        extent = subtract(b, end, start) if centred else at_least(b, subtract(b, end, start), 1)
+        counts = np.array([[sampling_ratio]]) if sampling_ratio else np.ceil(extent.value / bins)
+        own = _samples(b, start, extent, bins, counts, x.shape[2 + axis])
+        taps.append([(b.unsqueeze(at, 2 - axis), b.unsqueeze(w, 2 - axis)) for at, w in own])
+    values = sampled(b, x, taps, b.reshape(batch_indices, (-1, 1, 1)))
+    regions, height, width, channels = values.shape
+    split = regions * output_height, height // output_height, output_width, -1, channels
+    y = reduced(b, Op.ReduceSum, b.reshape(values, split), [1, 3])
+    return b.moveaxis(b.reshape(y, (regions, output_height, output_width, channels)), -1, 1)
+
+
+@builder("RoiAlign", since=10)
+def roi_align_unshifted(
+    b: Emitter, x: Tensor, rois: Tensor, indices: Tensor, **attributes: Any
+) -> Tensor:
+    attributes["coordinate_transformation_mode"] = "output_half_pixel"
+    return roi_align(b, x, rois, indices, **attributes)
+
+
+def _samples(
+    b: Emitter, start: Tensor, extent: Tensor, bins: int, counts: Array, size: int
+) -> list[tuple[Tensor, Tensor]]:
+    """Taps of [region, bin * sample] on one axis. `counts` gives each region's samples to a bin."""
+    which_bin, sample = np.indices((bins, max(1, int(counts.max())))).reshape(2, -1)
+    divisors = np.maximum(counts, 1)
+    position = add(b, start, multiply(b, extent, (which_bin + (sample + 0.5) / divisors) / bins))
+    near = b.emit(Op.ElementWiseEqual, clipped_to(b, position, -1, size), position)
+    share = multiply(b, b.cast(near, FLOAT32), (sample < counts) / divisors)
+    taps = taps_at(b, clipped_to(b, position, 0, size - 1), "linear")
+    return [(clipped_to(b, at, 0, size - 1), multiply(b, share, weight)) for at, weight in taps]
 
 
 def _bins(start: int, end: int, count: int, size: int) -> tuple[Array, Array]:
@@ -78,7 +107,7 @@ def max_roi_pool(
     return b.concat(pooled, 0)
 
 
-@builder("Col2Im", limits="constant shapes; float types")
+@builder("Col2Im", limits="constant shapes; float types; dilation in 2-D only")
 def col2im(
     b: Emitter,
     x: Tensor,
@@ -93,6 +122,8 @@ def col2im(
     require_float(x)
     sizes, rank = image_shape.tolist(), image_shape.size
     win = Window.resolve(sizes, block_shape.tolist(), strides, dilations, pads, "NOTSET")
+    # There ONNX Runtime's CPU provider departs from ONNX, so no answer is safe.
+    require(rank == 2 or max(win.dilations) == 1, "only two axes can be dilated")
     fits = x.shape[2] == prod(win.output) and x.shape[1] % prod(win.kernel) == 0
     require(x.size and fits, "the columns do not fit the image")
     index = np.indices((*win.kernel, *win.output)).reshape(2 * rank, -1)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qnn_ep.lowering.emitter import Emitter
-from qnn_ep.lowering.maths import around, multiply, reduced, resized
+from qnn_ep.lowering.maths import around, filled, multiply, reduced, resized
 from qnn_ep.qnn.ops import Op
 from qnn_ep.qnn.tensor import Array, Tensor
 
@@ -40,6 +40,16 @@ def weighted_taps(b: Emitter, x: Tensor, axis: int, positions: Array, weights: A
     np.add.at(matrix, (positions, np.arange(count)[:, None]), weights)
     rows = b.moveaxis(around(b, x, axis), 1, 2)
     return b.reshape(b.moveaxis(b.onnx.MatMul(rows, b.constant(matrix, x.dtype)), 2, 1), shape)
+
+
+def spread_out(b: Emitter, w: Tensor, axis: int, dilation: int) -> Tensor:
+    """A kernel with zeros between its taps."""
+    taps = w.shape[axis]
+    if dilation == 1 or taps == 1:
+        return w
+    with_zero = b.concat([w, filled(b, resized(w.shape, axis, 1), 0, like=w)], axis)
+    order = [taps if i % dilation else i // dilation for i in range((taps - 1) * dilation + 1)]
+    return b.take(with_zero, order, axis)
 
 
 def padded_by_gather(b: Emitter, x: Tensor, pairs: Sequence[Sequence[int]], mode: Any) -> Tensor:

@@ -154,9 +154,18 @@ def _is_closed(match: Match) -> bool:
 
 
 def _bind(match: Match, name: str, value: str, *nodes: SourceNode) -> Match | None:
-    if name and match.names.get(name, value) != value:
+    bound = match.names.get(name, value) if name else value
+    if bound != value and not _are_twins(match.graph, bound, value):
         return None
-    return replace(match, names={**match.names, name: value}, nodes=match.nodes + nodes)
+    return replace(match, names={**match.names, name: bound}, nodes=match.nodes + nodes)
+
+
+def _are_twins(graph: SourceGraph, first: str, second: str) -> bool:
+    """ONNX Runtime gives each reader its own copy of a DequantizeLinear."""
+    a, b = graph.producers.get(first), graph.producers.get(second)
+    if a is None or b is None or not a.op == b.op == "DequantizeLinear":
+        return False
+    return (a.inputs, a.attributes) == (b.inputs, b.attributes)
 
 
 def _match(operand: Operand, value: str, match: Match) -> Iterator[Match]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from math import prod
 
+import numpy as np
+
 from qnn_ep.lowering import Emitter, Op, Tensor, require
-from qnn_ep.lowering.maths import add, filled, resized, total
+from qnn_ep.lowering.maths import add, padded, padded_on, resized, total
+from qnn_ep.lowering.taps import spread_out
 from qnn_ep.lowering.window import span
 from qnn_ep.passes.legalize import on_htp, rule
 from qnn_ep.qnn.graph import Node
@@ -19,12 +22,6 @@ def _dilations(node: Node) -> tuple[int, ...]:
 
 def _spans(node: Node) -> list[int]:
     return [span(k, d) for k, d in zip(node.inputs[1].shape, _dilations(node), strict=False)]
-
-
-def _between_zeros(b: Emitter, x: Tensor, axis: int, before: int, after: int) -> Tensor:
-    """Padding that HTP does not merge into the next op, as it would a Pad."""
-    head, tail = (filled(b, resized(x.shape, axis, n), 0, like=x) for n in (before, after))
-    return b.concat([head, x, tail], axis)
 
 
 @rule(
@@ -52,19 +49,62 @@ def dilated_conv(b: Emitter, node: Node) -> Tensor | None:
 
 @rule(
     Op.Conv2d,
+    Op.Conv3d,
     Op.DepthWiseConv2d,
     when=on_htp,
-    quirk="A float convolution can return garbage where its window lies wholly in the padding.",
+    quirk="A convolution can return garbage where its window lies wholly in the padding.",
 )
 def conv_window_in_padding(b: Emitter, node: Node) -> Tensor | None:
-    (x, *weights), pads = node.inputs, list(node.params["pad_amount"])
-    excessive = [axis for axis, reach in enumerate(_spans(node)) if max(pads[axis]) >= reach]
-    if not excessive or not x.is_float:
+    """Only the windows that reach the input are computed. The others hold just the bias."""
+    (x, w, *bias), y, params = node.inputs, node.output, node.params
+    spans = _spans(node)
+    if all(max(pair) < reach for pair, reach in zip(params["pad_amount"], spans, strict=True)):
         return None
-    for axis in excessive:
-        x, pads[axis] = _between_zeros(b, x, 1 + axis, *pads[axis]), (0, 0)
-    params = {**node.params, "pad_amount": pads}
-    return b.emit_into(node.op, [x, *weights], node.outputs, **params)[0]
+    require(x.is_float, "HTP has no correct quantized form of a window that is all padding")
+    pads, margins, sizes = [], [], []
+    for axis, (reach, stride) in enumerate(zip(spans, params["stride"], strict=True), 1):
+        starts = np.arange(y.shape[axis]) * stride - params["pad_amount"][axis - 1][0]
+        live = np.flatnonzero((starts > -reach) & (starts < x.shape[axis]))
+        require(live.size, "every window lies in the padding")
+        first, end = int(starts[live[0]]), int(starts[live[-1]]) + reach
+        pads.append((max(0, -first), max(0, end - x.shape[axis])))
+        margins.append((int(live[0]), y.shape[axis] - 1 - int(live[-1])))
+        sizes.append(live.size)
+        x = b.slice(x, axis, max(0, first), None)
+    shape = y.shape[0], *sizes, y.shape[-1]
+    core = b.emit(node.op, x, w, shape=shape, **{**params, "pad_amount": pads})
+    return add(b, padded(b, core, [(0, 0), *margins, (0, 0)]), next(iter(bias), None))
+
+
+@rule(
+    Op.DepthWiseConv2d,
+    when=on_htp,
+    quirk="A depthwise convolution with a dilation of 2 is wrong for more than 8 taps on that axis.",
+)
+def long_dilated_depthwise(b: Emitter, node: Node) -> Tensor | None:
+    """The dilation goes into the kernel, as zeros."""
+    (x, w, *bias), dilations = node.inputs, _dilations(node)
+    if not any(d == 2 and k > 8 for k, d in zip(w.shape, dilations, strict=False)):
+        return None
+    require(x.is_float, "HTP has no correct quantized form of this depthwise convolution")
+    for axis, dilation in enumerate(dilations):
+        w = spread_out(b, w, axis, dilation)
+    params = {**node.params, "dilation": (1, 1)}
+    return b.emit_into(node.op, [x, w, *bias], node.outputs, **params)[0]
+
+
+@rule(
+    Op.DepthWiseConv2d,
+    when=on_htp,
+    quirk="An 8-bit depthwise convolution of a few channels is wrong when it has a stride and a "
+    "kernel of at most 2 x 2.",
+)
+def small_strided_depthwise(b: Emitter, node: Node) -> None:
+    x, w = node.inputs[:2]
+    small = max(w.shape[:2]) <= 2 and x.shape[3] < 8 and max(node.params["stride"]) > 1
+    require(
+        not (small and x.dtype.itemsize == 1), "HTP has no correct 8-bit form of this convolution"
+    )
 
 
 @rule(Op.DepthWiseConv2d, when=on_htp)
@@ -85,7 +125,7 @@ def _as_planes(b: Emitter, node: Node) -> Tensor:
     (x, w, *bias), y, params = node.inputs, node.output, node.params
     require(x.is_float, "HTP has no correct quantized form of this 3-D convolution")
     (step, *stride), (gap, *dilation) = params["stride"], _dilations(node)
-    x = _between_zeros(b, x, 1, *params["pad_amount"][0])
+    x = padded_on(b, x, 1, *params["pad_amount"][0])
     batch, depth = y.shape[:2]
 
     def plane(tap: int) -> Tensor:
@@ -109,14 +149,3 @@ def _as_planes(b: Emitter, node: Node) -> Tensor:
 def dilated_conv3d(b: Emitter, node: Node) -> Tensor | None:
     """HTP rejects most dilations in three axes."""
     return _as_planes(b, node) if max(_dilations(node)) > 1 else None
-
-
-@rule(
-    Op.Conv3d,
-    when=on_htp,
-    quirk="A float 3-D convolution can return garbage where its window lies wholly in the padding.",
-)
-def conv3d_window_in_padding(b: Emitter, node: Node) -> Tensor | None:
-    pairs = zip(node.params["pad_amount"], _spans(node), strict=True)
-    excessive = any(max(pair) >= reach for pair, reach in pairs)
-    return _as_planes(b, node) if excessive and node.inputs[0].is_float else None

@@ -16,7 +16,9 @@ _TILE = 8  # Windows as wide as one of HTP's tiles take other code paths.
 
 def _window(node: Node) -> Window:
     params, sizes, output = node.params, node.inputs[0].shape[1:3], node.output.shape[1:3]
-    return Window(sizes, params["filter_size"], params["stride"], (1, 1), params["pad_amount"], output)
+    return Window(
+        sizes, params["filter_size"], params["stride"], (1, 1), params["pad_amount"], output
+    )
 
 
 def _is_padded(win: Window) -> bool:
@@ -59,7 +61,7 @@ def average_pool(b: Emitter, node: Node) -> Tensor | None:
         return x
     area = win.kernel[0] * win.kernel[1]
     y = b.emit(
-        Op.DepthWiseConv2d,
+        Op.DepthWiseConv2d if x.shape[3] > 1 else Op.Conv2d,
         x,
         filled(b, (*win.kernel, 1, x.shape[3]), 1 / area, like=x),
         shape=node.output.shape,
@@ -73,15 +75,18 @@ def average_pool(b: Emitter, node: Node) -> Tensor | None:
 @rule(
     Op.PoolMax2d,
     when=on_htp,
-    quirk="A float PoolMax2d with strides of 2 is wrong, or crashes, for windows wider than 3; a "
-    "quantized one, for strides of 8 and more.",
+    quirk="A float PoolMax2d with strides of 2 is wrong, or crashes, for windows wider than 3 or "
+    "half in the padding; a quantized one, for strides of 8 and more.",
 )
 def wide_max_pool(b: Emitter, node: Node) -> Tensor | None:
     x, win = node.inputs[0], _window(node)
     if _is_global(win):
         return None
-    require(x.is_float or max(win.strides) < _TILE, "HTP has no correct quantized form of this pool")
-    if not x.is_float or win.strides != (2, 2) or max(win.kernel) <= 3:
+    require(
+        x.is_float or max(win.strides) < _TILE, "HTP has no correct quantized form of this pool"
+    )
+    ordinary = all(2 * pad < k <= 3 for k, (pad, _) in zip(win.kernel, win.pad_pairs, strict=True))
+    if not x.is_float or win.strides != (2, 2) or ordinary:
         return None
     for axis in (0, 1):
         x = b.emit(

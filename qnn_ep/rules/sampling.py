@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
-from qnn_ep.lowering.maths import resized
 from qnn_ep.lowering.sampling import Axis, interpolation
 from qnn_ep.lowering.taps import CONSTANT, EDGE, REFLECT, padded_by_gather, weighted_taps
 from qnn_ep.passes.legalize import on_cpu, on_htp, rule
@@ -43,17 +42,25 @@ def reflect_pad_of_five_axes(b: Emitter, node: Node) -> Tensor | None:
 @rule(
     Op.Pad,
     when=on_htp,
-    quirk="A constant Pad of only the end of the last axis can write zeros, or stale data, in "
-    "place of its value.",
+    quirk="A constant Pad of several axes writes wrong values if it pads the last axis only at "
+    "its end.",
 )
 def pad_at_end_of_last_axis(b: Emitter, node: Node) -> Tensor | None:
-    """The axis is padded at its start too, and that element is dropped."""
-    y, (*others, (before, after)) = node.output, node.params["pad_amount"]
-    if node.params["scheme"] != CONSTANT or before or not after:
+    """An image is padded with its channels last. Otherwise the value is gathered from the start."""
+    (x,), y, pairs = node.inputs, node.output, list(node.params["pad_amount"])
+    before, after = pairs[-1]
+    if node.params["scheme"] != CONSTANT or before or not after or not any(map(any, pairs[:-1])):
         return None
-    longer = y.like(resized(y.shape, y.rank - 1, y.shape[-1] + 1))
-    params = {**node.params, "pad_amount": [*others, (1, after)]}
-    return b.slice(b.emit_into(node.op, node.inputs, [longer], **params)[0], -1, 1, None)
+
+    def padded(source: Tensor, amounts: list[tuple[int, int]]) -> Tensor:
+        shape = tuple(n + sum(pair) for n, pair in zip(source.shape, amounts, strict=True))
+        params = {**node.params, "pad_amount": amounts}
+        return b.emit_into(node.op, [source], [y.like(shape)], **params)[0]
+
+    if y.rank == 4 and pairs[1] == (0, 0) and y.shape[1] > 1:
+        return b.moveaxis(padded(b.moveaxis(x, 1, 3), [pairs[i] for i in (0, 2, 3, 1)]), 3, 1)
+    order = [*range(1, x.shape[-1] + 1), *[0] * after]
+    return b.take(padded(x, [*pairs[:-1], (1, 0)]), order, -1)
 
 
 @rule(

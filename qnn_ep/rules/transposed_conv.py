@@ -60,7 +60,9 @@ def _by_phases(b: Emitter, node: Node) -> Tensor:
         group=group,
     )
     if group > 1:
-        phases = b.transpose(b.reshape(phases, (-1, group, prod(strides), w.shape[-1])), (0, 2, 1, 3))
+        phases = b.transpose(
+            b.reshape(phases, (-1, group, prod(strides), w.shape[-1])), (0, 2, 1, 3)
+        )
     for axis, stride in enumerate(strides[:-1]):
         outer = x.shape[0] * prod(steps[: axis + 1]) * prod(strides[:axis])
         split = b.reshape(phases, (outer, prod(steps[axis + 1 :]), stride, -1))

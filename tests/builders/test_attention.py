@@ -20,12 +20,20 @@ def operand(data, m, array):
 def test_attention(backend, data, batch, groups, shared, queries, causal, softcap):
     m, heads, new = Model(24), groups * shared, data.draw(st.integers(1, 9))
     cache = data.draw(st.sampled_from([None, "past", "lengths"]))
-    q, k, v = normal(batch, heads, queries, 8), normal(batch, groups, new, 8, seed=1), normal(batch, groups, new, 4)
+    q, k, v = (
+        normal(batch, heads, queries, 8),
+        normal(batch, groups, new, 8, seed=1),
+        normal(batch, groups, new, 4),
+    )
     attributes = {"is_causal": causal, "softcap": softcap}
     if data.draw(st.booleans()):
         q, k, v = (x.swapaxes(1, 2).reshape(batch, x.shape[2], -1) for x in (q, k, v))
         attributes |= {"q_num_heads": heads, "kv_num_heads": groups}
-    shape = *data.draw(st.sampled_from([(), (batch, 1), (batch, heads)])), queries, new + 3 * (cache == "past")
+    shape = (
+        *data.draw(st.sampled_from([(), (batch, 1), (batch, heads)])),
+        queries,
+        new + 3 * (cache == "past"),
+    )
     infinite = np.where(booleans(*shape), 0, -np.inf).astype("f4")
     mask = data.draw(st.sampled_from([None, booleans(*shape), normal(*shape), infinite]))
     inputs = [*map(m.input, (q, k, v)), None if mask is None else operand(data, m, mask)]
@@ -45,7 +53,14 @@ def test_attention_shows_its_scores(backend, mode):
     check(single("Attention", *operands, inputs=4, opset=24, **attributes), backend_type=backend)
 
 
-@given(st.data(), small, flags, st.sampled_from([0, 4]), st.sampled_from([3, 4]), st.sampled_from(["", "bare", MS]))
+@given(
+    st.data(),
+    small,
+    flags,
+    st.sampled_from([0, 4]),
+    st.sampled_from([3, 4]),
+    st.sampled_from(["", "bare", MS]),
+)
 def test_rotary_embedding(backend, data, batch, interleaved, partial, rank, form):
     m = Model(23)
     x = m.input(normal(batch, 2, 5, 8) if rank == 4 else normal(batch, 5, 16))
@@ -77,7 +92,9 @@ def test_multi_head_attention(backend, data, batch, queries, causal, cached, bia
     inputs += [normal(48) if biased else None, None if mask is None else m.input(mask)]
     inputs.append(m.input(normal(1, 2, queries, keys)) if data.draw(st.booleans()) else None)
     inputs += [m.input(normal(batch, 2, 3, 8, seed=seed)) for seed in range(2 * cached)]
-    m.MultiHeadAttention(*inputs, domain=MS, num_heads=2, unidirectional=causal, outputs=1 + 2 * cached)
+    m.MultiHeadAttention(
+        *inputs, domain=MS, num_heads=2, unidirectional=causal, outputs=1 + 2 * cached
+    )
     check(m, backend_type=backend)
 
 
@@ -86,28 +103,54 @@ def test_packed_attention(backend, data, batch, queries, causal, cached):
     m = Model()
     mask = data.draw(padding_masks(batch, queries, queries + 3 * cached))
     inputs = [m.input(normal(batch, queries, 16)), normal(16, 48, scale=0.2), normal(48, scale=0.2)]
-    inputs += [None if mask is None else m.input(mask), m.input(normal(2, batch, 2, 3, 8)) if cached else None]
+    inputs += [
+        None if mask is None else m.input(mask),
+        m.input(normal(2, batch, 2, 3, 8)) if cached else None,
+    ]
     m.Attention(*inputs, domain=MS, num_heads=2, unidirectional=causal, outputs=1 + cached)
     check(m, backend_type=backend)
 
 
-@given(st.sampled_from([(1, 5, 0), (1, 3, 4), (2, 1, 6), (2, 4, 0)]), flags, flags, flags, flags, st.sampled_from([-1, 2]))
+@given(
+    st.sampled_from([(1, 5, 0), (1, 3, 4), (2, 1, 6), (2, 4, 0)]),
+    flags,
+    flags,
+    flags,
+    flags,
+    st.sampled_from([-1, 2]),
+)
 def test_group_query_attention(backend, sizes, roomy, packed, rotary, interleaved, window):
     m, (batch, tokens, cached) = Model(), sizes
     q, k, v = (normal(batch, tokens, width, seed=i) for i, width in enumerate((64, 32, 32)))
-    inputs = [m.input(np.concatenate([q, k, v], 2)), None, None] if packed else [*map(m.input, (q, k, v))]
+    inputs = (
+        [m.input(np.concatenate([q, k, v], 2)), None, None]
+        if packed
+        else [*map(m.input, (q, k, v))]
+    )
     room = 12 if roomy else cached
-    inputs += [m.input(normal(batch, 2, room, 16, seed=seed)) if room else None for seed in range(2)]
+    inputs += [
+        m.input(normal(batch, 2, room, 16, seed=seed)) if room else None for seed in range(2)
+    ]
     last = cached + tokens - 1 - np.arange(batch, dtype="i4") * 2 * (tokens == 1)
     inputs += [m.input(last), np.int32(cached + tokens)]
     inputs += [f(normal(12, 8)) for f in (np.cos, np.sin)] if rotary else []
-    attributes = {"do_rotary": rotary, "rotary_interleaved": interleaved, "local_window_size": window}
+    attributes = {
+        "do_rotary": rotary,
+        "rotary_interleaved": interleaved,
+        "local_window_size": window,
+    }
     m.GroupQueryAttention(*inputs, domain=MS, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
     check(m, backend_type=backend)
 
 
 def test_a_cache_of_unknown_length_is_declined():
-    operands = *(normal(1, 2, 32, seed=seed) for seed in range(3)), None, None, np.int32([1]), np.int32(2)
+    operands = (
+        *(normal(1, 2, 32, seed=seed) for seed in range(3)),
+        None,
+        None,
+        np.int32([1]),
+        np.int32(2),
+    )
     attributes = {"num_heads": 2, "kv_num_heads": 2, "outputs": 3}
     model = single("GroupQueryAttention", *operands, inputs=7, domain=MS, **attributes)
     check_declined(model, "'total_sequence_length' must be a constant")
@@ -115,9 +158,15 @@ def test_a_cache_of_unknown_length_is_declined():
 
 @given(st.sampled_from(["linear", "gated", "delta", "gated_delta"]), small, small, flags, flags)
 def test_linear_attention(backend, rule, tokens, shared, cached, fine):
-    operands = [normal(2, tokens, 8 * shared), normal(2, tokens, 8, seed=1, scale=0.5), normal(2, tokens, 6)]
+    operands = [
+        normal(2, tokens, 8 * shared),
+        normal(2, tokens, 8, seed=1, scale=0.5),
+        normal(2, tokens, 6),
+    ]
     operands.append(normal(2, 2, 4, 3) if cached else None)
     operands.append(-abs(normal(2, tokens, 8 if fine else 2)) if "gated" in rule else None)
     operands.append(abs(normal(2, tokens, 1 + fine, scale=0.4)) if "delta" in rule else None)
     attributes = {"q_num_heads": 2 * shared, "kv_num_heads": 2, "update_rule": rule, "outputs": 2}
-    check(single("LinearAttention", *operands, inputs=6, opset=27, **attributes), backend_type=backend)
+    check(
+        single("LinearAttention", *operands, inputs=6, opset=27, **attributes), backend_type=backend
+    )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import check, check_declined, normal, single
+from support import check, normal, single
 
 SIZES = {"a": 2, "b": 3, "c": 4, "d": 1, "e": 5, "F": 3}
 terms = st.text(st.sampled_from(list(SIZES)), min_size=1, max_size=4)
@@ -26,21 +26,10 @@ def test_einsum(backend, data, texts, explicit, fed):
         ("...ii->...i", [(2, 3, 3)]),
         ("bhwc,hkc->bhwk", [(2, 3, 4, 8), (3, 5, 8)]),
         ("nhwpqc->nchpwq", [(1, 2, 3, 2, 2, 3)]),
-        ("ij,ij->ij", [(3, 1), (3, 4)]),
+        ("ij,ij->ij", [(3, 4), (3, 1)]),
         (",i->i", [(), (3,)]),
     ],
 )
 def test_ellipses_and_broadcasts(backend, equation, shapes):
     operands = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
     check(single("Einsum", *operands, inputs=2, equation=equation), backend_type=backend)
-
-
-@pytest.mark.parametrize("scale", [0.02, 1, 50])
-def test_small_matrices(backend, scale):
-    x = (normal(3, 2, 2) + 3 * np.eye(2, dtype="f4")) * np.float32(scale)
-    check(single("Det", x), backend_type=backend)
-    check(single("Inverse", x * 10, domain="com.microsoft"), backend_type=backend)
-
-
-def test_larger_matrices_are_declined():
-    check_declined(single("Det", normal(3, 3)), "2 x 2")

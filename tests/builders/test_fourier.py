@@ -6,9 +6,18 @@ from support import Model, check, check_declined, normal, single
 lengths = st.sampled_from([2, 5, 8, 12, 32])
 
 
-@given(lengths, st.none() | lengths, st.integers(1, 2), st.sampled_from([17, 20]), st.booleans(), st.booleans(), st.booleans())
+@given(
+    lengths,
+    st.none() | lengths,
+    st.integers(1, 2),
+    st.sampled_from([17, 20]),
+    st.booleans(),
+    st.booleans(),
+    st.booleans(),
+)
 def test_dft(backend, size, length, axis, opset, inverse, onesided, is_complex):
     parts = 1 + (inverse if onesided else is_complex)
+    size = min(size, length // 2 + 1) if inverse and onesided and length else size
     x = normal(2, size, 3, parts).swapaxes(1, axis)
     attributes = {"inverse": inverse, "onesided": onesided, "opset": opset}
     if opset == 17:

@@ -13,19 +13,25 @@ def grid_of(*shape):
     return (np.random.default_rng(shape).integers(-28, 28, shape) / 16 + 1 / 32).astype("f4")
 
 
-@pytest.mark.parametrize(("mode", "rank"), [("linear", 2), ("nearest", 2), ("cubic", 2), ("linear", 3), ("nearest", 3)])
+@pytest.mark.parametrize(
+    ("mode", "rank"), [("linear", 2), ("nearest", 2), ("cubic", 2), ("linear", 3), ("nearest", 3)]
+)
 @given(st.data(), paddings, flags, st.sampled_from([1, 2, 2]))
 def test_grid_sample(backend, mode, rank, data, padding, aligned, fed):
     batch, channels = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([1, 3, 33]))
     x = normal(batch, channels, *(data.draw(sides) for _ in range(rank)))
     grid = grid_of(batch, *(data.draw(st.integers(1, 5)) for _ in range(rank)), rank)
-    model = single("GridSample", x, grid, inputs=fed, mode=mode, padding_mode=padding, align_corners=aligned)
+    model = single(
+        "GridSample", x, grid, inputs=fed, mode=mode, padding_mode=padding, align_corners=aligned
+    )
     check(model, backend_type=backend, atol=0.01)
 
 
 def test_gridsample_bilinear(backend):
     grid = np.clip(normal(1, 6, 6, 2, scale=0.7), -1.125, 1.125)
-    check(single("GridSample", normal(1, 3, 8, 8), grid, inputs=2), backend_type=backend, atol=0.0065)
+    check(
+        single("GridSample", normal(1, 3, 8, 8), grid, inputs=2), backend_type=backend, atol=0.0065
+    )
 
 
 def test_large_images(backend):

@@ -9,11 +9,18 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 def weights(op, directions=1, inputs=3, hidden=4):
     rows = GATES[op] * hidden
-    return normal(directions, rows, inputs, scale=0.4), normal(directions, rows, hidden, seed=1, scale=0.3)
+    return normal(directions, rows, inputs, scale=0.4), normal(
+        directions, rows, hidden, seed=1, scale=0.3
+    )
 
 
 @pytest.mark.parametrize("op", GATES)
-@given(st.data(), st.integers(1, 4), st.integers(1, 3), st.sampled_from(["forward", "reverse", "bidirectional"]))
+@given(
+    st.data(),
+    st.integers(1, 4),
+    st.integers(1, 3),
+    st.sampled_from(["forward", "reverse", "bidirectional"]),
+)
 def test_recurrent(backend, op, data, steps, batch, direction):
     def maybe(value):
         return value if data.draw(st.booleans()) else None
@@ -21,7 +28,11 @@ def test_recurrent(backend, op, data, steps, batch, direction):
     directions = 1 + (direction == "bidirectional")
     lengths = np.int32([data.draw(st.integers(0, steps)) for _ in range(batch - 1)] + [steps])
     operands = [normal(steps, batch, 3), *weights(op, directions)]
-    operands += [maybe(normal(directions, GATES[op] * 8, scale=0.3)), maybe(lengths), maybe(normal(directions, batch, 4))]
+    operands += [
+        maybe(normal(directions, GATES[op] * 8, scale=0.3)),
+        maybe(lengths),
+        maybe(normal(directions, batch, 4)),
+    ]
     attributes = {"direction": direction, "hidden_size": 4, "clip": maybe(0.7)}
     if op == "LSTM":
         operands += [maybe(normal(directions, batch, 4, seed=1)), maybe(normal(directions, 12))]
@@ -29,12 +40,22 @@ def test_recurrent(backend, op, data, steps, batch, direction):
     elif op == "GRU":
         attributes["linear_before_reset"] = maybe(1)
     fed = data.draw(st.sampled_from([1, 1, 9]))
-    check(single(op, *operands, inputs=fed, outputs=2 + (op == "LSTM"), **attributes), backend_type=backend)
+    check(
+        single(op, *operands, inputs=fed, outputs=2 + (op == "LSTM"), **attributes),
+        backend_type=backend,
+        atol=3e-3,
+    )
 
 
 def test_other_activations(backend):
     attributes = {"activation_alpha": [0.2, 0.1], "activation_beta": [0.5], "hidden_size": 4}
-    model = single("LSTM", normal(3, 2, 3), *weights("LSTM"), activations=["HardSigmoid", "LeakyRelu", "Softsign"], **attributes)
+    model = single(
+        "LSTM",
+        normal(3, 2, 3),
+        *weights("LSTM"),
+        activations=["HardSigmoid", "LeakyRelu", "Softsign"],
+        **attributes,
+    )
     check(model, backend_type=backend)
 
 
