@@ -47,7 +47,7 @@ def roi_align(
         own = _samples(b, start, extent, bins, counts, x.shape[2 + axis])
         taps.append([(b.unsqueeze(at, 2 - axis), b.unsqueeze(w, 2 - axis)) for at, w in own])
     values = sampled(b, x, taps, b.reshape(batch_indices, (-1, 1, 1)))
-    regions, height, width, channels = values.shape
+    regions, height, _, channels = values.shape
     split = regions * output_height, height // output_height, output_width, -1, channels
     y = reduced(b, Op.ReduceSum, b.reshape(values, split), [1, 3])
     return b.moveaxis(b.reshape(y, (regions, output_height, output_width, channels)), -1, 1)

@@ -10,8 +10,11 @@ from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.maths import add, padded, padded_on, resized, total
 from qnn_ep.lowering.taps import spread_out
 from qnn_ep.lowering.window import span
-from qnn_ep.passes.legalize import on_htp, rule
-from qnn_ep.qnn.graph import Node
+from qnn_ep.passes.legalize import graph_rule, is_plain, on_htp, rule
+from qnn_ep.passes.rewrite import rewrite
+from qnn_ep.qnn.graph import Graph, Node
+from qnn_ep.qnn.target import Target
+from qnn_ep.qnn.tensor import HALF_MAX
 
 _TILE_ROWS = 8
 
@@ -79,12 +82,12 @@ def conv_window_in_padding(b: Emitter, node: Node) -> Tensor | None:
 @rule(
     Op.DepthWiseConv2d,
     when=on_htp,
-    quirk="A depthwise convolution with a dilation of 2 is wrong for more than 8 taps on that axis.",
+    quirk="A depthwise convolution is wrong for more than 8 taps with a dilation of 2.",
 )
 def long_dilated_depthwise(b: Emitter, node: Node) -> Tensor | None:
     """The dilation goes into the kernel, as zeros."""
     (x, w, *bias), dilations = node.inputs, _dilations(node)
-    if not any(d == 2 and k > 8 for k, d in zip(w.shape, dilations, strict=False)):
+    if 2 not in dilations or max(w.shape[:2]) <= 8:
         return None
     require(x.is_float, "HTP has no correct quantized form of this depthwise convolution")
     for axis, dilation in enumerate(dilations):
@@ -96,15 +99,42 @@ def long_dilated_depthwise(b: Emitter, node: Node) -> Tensor | None:
 @rule(
     Op.DepthWiseConv2d,
     when=on_htp,
-    quirk="An 8-bit depthwise convolution of a few channels is wrong when it has a stride and a "
-    "kernel of at most 2 x 2.",
+    quirk="An 8-bit depthwise convolution of a few channels can be wrong if its kernel is shorter "
+    "than 3 or longer than 7.",
 )
-def small_strided_depthwise(b: Emitter, node: Node) -> None:
+def narrow_depthwise(b: Emitter, node: Node) -> None:
     x, w = node.inputs[:2]
-    small = max(w.shape[:2]) <= 2 and x.shape[3] < 8 and max(node.params["stride"]) > 1
-    require(
-        not (small and x.dtype.itemsize == 1), "HTP has no correct 8-bit form of this convolution"
-    )
+    safe = x.dtype.itemsize > 1 or x.shape[3] >= 8 or 3 <= max(w.shape[:2]) <= 7
+    require(safe, "HTP has no correct 8-bit form of this depthwise convolution")
+
+
+@graph_rule(
+    when=on_htp,
+    quirk="HTP merges a float Pad into the convolution after it, which is then wrong, or crashes, "
+    "if a window lies wholly in the padding.",
+)
+def wide_pad_before_conv(graph: Graph, target: Target) -> Graph:
+    """A clamp to the whole range of half precision keeps the two apart."""
+    producers = graph.producers()
+
+    def step(b: Emitter, node: Node) -> Tensor | None:
+        if node.op not in (Op.Conv2d, Op.Conv3d, Op.DepthWiseConv2d) or not is_plain(node):
+            return None
+        x, *weights = node.inputs
+        source, order = producers.get(x), list(range(x.rank))
+        pads = np.array([(0, 0), *node.params["pad_amount"], (0, 0)])
+        while source and source.op in (Op.Transpose, Op.Pad):
+            if source.op is Op.Pad:
+                pads += [source.params["pad_amount"][axis] for axis in order]
+            else:
+                order = [source.params["perm"][axis] for axis in order]
+            source = producers.get(source.inputs[0])
+        if np.all(pads[1:-1].max(axis=1) < _spans(node)):
+            return None
+        apart = b.emit(Op.ReluMinMax, x, min_value=-HALF_MAX, max_value=HALF_MAX)
+        return b.emit_into(node.op, [apart, *weights], node.outputs, **node.params)[0]
+
+    return rewrite(graph, target, step)
 
 
 @rule(Op.DepthWiseConv2d, when=on_htp)

@@ -65,8 +65,8 @@ def constants_fit_half_precision(b: Emitter, node: Node) -> Sequence[Tensor] | N
             or (node.op is Op.ElementWiseMinimum and low >= -HALF_MAX)
         )
         require(harmless, _beyond_range(max(low, high, key=abs)))
-        clamped = b.constant(x.value.clip(-HALF_MAX, HALF_MAX))
-        inputs = [clamped if other is x else other for other in node.inputs]
+        compares = node.op in _ORDERINGS
+        inputs = [_clamped(b, other) if compares or other is x else other for other in node.inputs]
         return b.emit_into(node.op, inputs, node.outputs, **node.params)
     return None
 
@@ -84,8 +84,12 @@ def _equals_infinity(b: Emitter, node: Node, constant: Tensor) -> Sequence[Tenso
         op = Op.ElementWiseGreaterEqual if value > 0 else Op.ElementWiseLessEqual
     else:
         op = Op.ElementWiseLess if value > 0 else Op.ElementWiseGreater
-    edge = b.constant(constant.value.clip(-HALF_MAX, HALF_MAX))
-    return b.emit_into(op, [other, edge], node.outputs)
+    return b.emit_into(op, [_clamped(b, other), _clamped(b, constant)], node.outputs)
+
+
+def _clamped(b: Emitter, x: Tensor) -> Tensor:
+    """An input that overflows fails every comparison, unless it is clamped first."""
+    return b.emit(Op.ReluMinMax, x, min_value=-HALF_MAX, max_value=HALF_MAX)
 
 
 @rule(Op.ElementWiseMultiply, when=on_htp)

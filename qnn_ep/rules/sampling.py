@@ -5,8 +5,11 @@ from __future__ import annotations
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.sampling import Axis, interpolation
 from qnn_ep.lowering.taps import CONSTANT, EDGE, REFLECT, padded_by_gather, weighted_taps
-from qnn_ep.passes.legalize import on_cpu, on_htp, rule
-from qnn_ep.qnn.graph import Node
+from qnn_ep.passes.legalize import graph_rule, on_cpu, on_htp, rule
+from qnn_ep.passes.rewrite import rewrite
+from qnn_ep.qnn.graph import Graph, Node
+from qnn_ep.qnn.target import Target
+from qnn_ep.qnn.tensor import INT32
 
 
 def _gathered(b: Emitter, node: Node, mode: str) -> Tensor:
@@ -39,28 +42,32 @@ def reflect_pad_of_five_axes(b: Emitter, node: Node) -> Tensor | None:
     return _gathered(b, node, "reflect") if rejected else None
 
 
-@rule(
-    Op.Pad,
+@graph_rule(
     when=on_htp,
     quirk="A constant Pad of several axes writes wrong values if it pads the last axis only at "
     "its end.",
 )
-def pad_at_end_of_last_axis(b: Emitter, node: Node) -> Tensor | None:
-    """An image is padded with its channels last. Otherwise the value is gathered from the start."""
-    (x,), y, pairs = node.inputs, node.output, list(node.params["pad_amount"])
-    before, after = pairs[-1]
-    if node.params["scheme"] != CONSTANT or before or not after or not any(map(any, pairs[:-1])):
-        return None
+def pad_at_end_of_last_axis(graph: Graph, target: Target) -> Graph:
+    """The axis is padded at its start instead, and a Gather moves that value to the end.
 
-    def padded(source: Tensor, amounts: list[tuple[int, int]]) -> Tensor:
-        shape = tuple(n + sum(pair) for n, pair in zip(source.shape, amounts, strict=True))
-        params = {**node.params, "pad_amount": amounts}
-        return b.emit_into(node.op, [source], [y.like(shape)], **params)[0]
+    This waits for the layout pass, after which most images have their channels last.
+    """
 
-    if y.rank == 4 and pairs[1] == (0, 0) and y.shape[1] > 1:
-        return b.moveaxis(padded(b.moveaxis(x, 1, 3), [pairs[i] for i in (0, 2, 3, 1)]), 3, 1)
-    order = [*range(1, x.shape[-1] + 1), *[0] * after]
-    return b.take(padded(x, [*pairs[:-1], (1, 0)]), order, -1)
+    def step(b: Emitter, node: Node) -> Tensor | None:
+        # A quantized Pad has a definition of its own, for the type of its value.
+        if node.op.name != Op.Pad.name or node.params["scheme"] != CONSTANT:
+            return None
+        y, (*others, (before, after)) = node.output, node.params["pad_amount"]
+        if before or not after or not any(map(any, others)):
+            return None
+        size = y.shape[-1] - after
+        shifted = y.like((*y.shape[:-1], 1 + size))
+        params = {**node.params, "pad_amount": [*others, (1, 0)]}
+        b.emit_into(node.op, node.inputs, [shifted], **params)
+        order = b.constant([*range(1, 1 + size), *[0] * after], INT32)
+        return b.emit_into(Op.Gather, [shifted, order], [y], axis=y.rank - 1)[0]
+
+    return rewrite(graph, target, step)
 
 
 @rule(

@@ -1,4 +1,4 @@
-"""Transposed convolutions that a backend miscomputes. Each becomes an ordinary convolution."""
+"""Transposed convolutions that a backend miscomputes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
-from qnn_ep.lowering.maths import add, filled
+from qnn_ep.lowering.maths import add, filled, padded
 from qnn_ep.passes.legalize import on_cpu, on_htp, rule
 from qnn_ep.qnn.graph import Node
 
@@ -18,7 +18,16 @@ from qnn_ep.qnn.graph import Node
     quirk="TransposeConv2d leaves its output padding unwritten, or computes it wrongly.",
 )
 def transposed_conv_output_padding(b: Emitter, node: Node) -> Tensor | None:
-    return _by_phases(b, node) if any(node.params.get("output_padding", ())) else None
+    """No input reaches the output padding, so it holds just the bias."""
+    (x, w, *bias), extra = node.inputs, node.params.get("output_padding", (0, 0))
+    if not any(extra):
+        return None
+    require(x.is_float, "HTP has no correct quantized form of output padding")
+    margins = [(0, 0), *((0, amount) for amount in extra), (0, 0)]
+    shape = [size - after for size, (_, after) in zip(node.output.shape, margins, strict=True)]
+    require(min(shape) > 0, "the whole output is padding")
+    core = b.emit(node.op, x, w, shape=shape, **{**node.params, "output_padding": (0, 0)})
+    return add(b, padded(b, core, margins), next(iter(bias), None))
 
 
 @rule(Op.TransposeConv2d, when=on_cpu, quirk="A grouped TransposeConv2d crashes the process.")
@@ -48,7 +57,8 @@ def _by_phases(b: Emitter, node: Node) -> Tensor:
     pads, steps = [], []
     for axis, stride in enumerate(strides):
         size, taps = x.shape[1 + axis], kernel.shape[axis]
-        steps.append(max(size, -(-(starts[axis] + y.shape[1 + axis]) // stride)))
+        needed = -(-(starts[axis] + y.shape[1 + axis]) // stride)
+        steps.append(min(max(size, needed), size + taps - 1))
         pads.append((taps - 1, steps[-1] - size))
     phases = b.emit(
         Op.Conv2d if x.rank == 4 else Op.Conv3d,
@@ -68,8 +78,10 @@ def _by_phases(b: Emitter, node: Node) -> Tensor:
         split = b.reshape(phases, (outer, prod(steps[axis + 1 :]), stride, -1))
         phases = b.transpose(split, (0, 2, 1, 3))
     whole = b.reshape(phases, (x.shape[0], *np.multiply(steps, strides), y.shape[-1]))
-    ranges = [range(s, s + n) for s, n in zip((0, *starts, 0), y.shape, strict=True)]
-    return add(b, b.select_ranges(whole, ranges), next(iter(bias), None))
+    margins = [
+        (-s, s + n - m) for s, n, m in zip((0, *starts, 0), y.shape, whole.shape, strict=True)
+    ]
+    return add(b, padded(b, whole, margins), next(iter(bias), None))
 
 
 def _phase_kernel(b: Emitter, w: Tensor, strides: tuple[int, ...], group: int) -> Tensor:

@@ -1,0 +1,134 @@
+"""Forms of convolutions, pools, pads and norms that a backend gets wrong by itself."""
+
+import numpy as np
+import pytest
+from support import Model, check, normal, single
+
+from qnn_ep.errors import BackendError
+
+
+def conv(x, w, op="Conv", **attributes):
+    filters = w[0] if op == "Conv" else w[1] * attributes.get("group", 1)
+    return single(op, normal(*x), normal(*w, scale=0.1), normal(filters), **attributes)
+
+
+def pool(op, x, kernel, stride=1, **attributes):
+    return single(op, normal(*x), kernel_shape=kernel, strides=[stride] * 2, **attributes)
+
+
+def padded_conv(x, pads, w, **attributes):
+    m = Model()
+    image = m.Conv(m.input(normal(*x)), normal(x[1], x[1], *[1] * (len(x) - 2)))
+    m.Conv(m.Pad(image, pads), normal(*w), normal(w[0]), **attributes)
+    return m
+
+
+def heads(batch, rows, width):
+    m = Model()
+    y = m.MatMul(m.input(normal(batch, rows, 40)), normal(40, batch * width))
+    m.Sigmoid(m.Reshape(y, [batch, rows, batch, width]))
+    return m
+
+
+def depthwise_in_8_bits():
+    m, zero = Model(), np.uint8(128)
+    w = m.DequantizeLinear(np.rint(normal(3, 1, 2, 2) * 25).astype("i1"), 0.02, np.int8(0))
+    m.qdq(
+        m.Conv(m.qdq(m.input(normal(2, 3, 5, 12)), 0.04, zero), w, group=3, strides=[2, 2]),
+        0.04,
+        zero,
+    )
+    return m
+
+
+# Without its workaround, each of these gives a wrong result or fails to finalize.
+WRONG = [
+    ("dilated_conv", "htp", conv((1, 8, 16), (8, 8, 7), pads=[3, 3])),
+    ("dilated_conv", "htp", conv((2, 8, 512), (8, 4, 2), dilations=[130], pads=[65, 65], group=2)),
+    ("conv_window_in_padding", "htp", conv((1, 40, 13, 11), (40, 40, 2, 2), pads=[2, 2, 1, 1])),
+    (
+        "conv_window_in_padding",
+        "htp",
+        conv((1, 3, 5, 7, 5), (3, 3, 3, 1, 4), pads=[2, 1, 1, 0, 0, 0]),
+    ),
+    (
+        "wide_pad_before_conv",
+        "htp",
+        padded_conv((1, 40, 13, 11), [0, 0, 2, 2, 0, 0, 1, 1], (40, 40, 2, 2)),
+    ),
+    (
+        "long_dilated_depthwise",
+        "htp",
+        conv((2, 32, 28, 18), (32, 1, 9, 9), dilations=[2, 2], group=32),
+    ),
+    (
+        "transposed_conv_output_padding",
+        "htp",
+        conv(
+            (1, 8, 4, 9),
+            (8, 1, 4, 5),
+            "ConvTranspose",
+            group=8,
+            strides=[2, 4],
+            output_padding=[1, 3],
+        ),
+    ),
+    (
+        "transposed_conv3d",
+        "htp",
+        conv((1, 3, 4, 3, 3), (3, 5, 5, 1, 4), "ConvTranspose", pads=[1, 0, 1, 1, 0, 1]),
+    ),
+    (
+        "average_pool",
+        "htp",
+        pool("AveragePool", (1, 3, 14, 16), [7, 5], pads=[3, 2] * 2, count_include_pad=1),
+    ),
+    ("average_pool", "htp", pool("AveragePool", (1, 3, 20, 28), [9, 9], 2)),
+    ("wide_max_pool", "htp", pool("MaxPool", (1, 40, 13, 15), [7, 7], 2, pads=[3] * 4)),
+    ("edge_pad", "htp", single("Pad", normal(1, 8, 40), [0, 0, 5, 0, 0, 6], mode="edge")),
+    ("pad_at_end_of_last_axis", "htp", single("Pad", normal(2, 2), [0, 0, 1, 2], 2.0)),
+    ("log_softmax_of_one", "htp", single("LogSoftmax", normal(4, 1, scale=8))),
+    ("heads_as_many_as_batch", "htp", heads(4, 4, 20)),
+    ("reflect_pad", "cpu", single("Pad", normal(5), [2, 0], mode="reflect")),
+    (
+        "resize_to_one",
+        "cpu",
+        single("Resize", normal(1, 3, 2, 8), None, None, [1, 3, 5, 1], mode="linear"),
+    ),
+    (
+        "rms_norm_epsilon",
+        "cpu",
+        single("RMSNormalization", normal(2, 8, scale=1e-3), normal(8), opset=23),
+    ),
+]
+
+
+@pytest.mark.parametrize(("quirk", "kind", "model"), WRONG, ids=[case[0] for case in WRONG])
+def test_a_workaround_is_needed_and_works(cpu_backend, quirk, kind, model):
+    # The fault comes first: right values that are left in the backend's memory could hide it.
+    with pytest.raises((AssertionError, BackendError)):
+        check(model, backend_type=kind, disable_quirks=quirk)
+    check(model, backend_type=kind)
+
+
+def test_conv1d_wide_dilation(backend):
+    check(conv((1, 128, 256), (128, 128, 7), dilations=[12], pads=[36, 36]), backend_type=backend)
+
+
+def test_dilated_conv_after_a_pad_of_its_own():
+    check(padded_conv((1, 8, 256), [0, 0, 40] * 2, (8, 8, 3), dilations=[40]))
+
+
+def test_grouped_transposed_conv(cpu_backend):
+    """Without the workaround, the process dies."""
+    check(conv((1, 8, 5, 3), (8, 4, 2, 5), "ConvTranspose", group=2), backend_type="cpu")
+
+
+def test_narrow_depthwise():
+    check(depthwise_in_8_bits(), atol=0.05)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [([7, 1], 2), ([8, 8], 8)])
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
+def test_pools_that_would_crash(op, kernel, stride):
+    check(pool(op, (1, 3, 22, 16), kernel, stride))
