@@ -39,7 +39,7 @@ A node is computed by the backend, or it is declined with a reason and the CPU p
 An operator with no opset is supported in all. The inputs under "Fixed inputs" must be known when the
 graph is built. One that is a short integer input of the model will do, if the node's output shapes are
 declared: the graph is then compiled for each value. ONNX Runtime expands a function that is not listed, such as
-`CastLike` or `SoftmaxCrossEntropyLoss`, and offers its nodes one by one.
+`SoftmaxCrossEntropyLoss`, and offers its nodes one by one.
 
 {supported}
 

@@ -52,10 +52,16 @@ def is_inf(b: Emitter, x: Tensor, *, detect_negative: int = 1, detect_positive: 
     return b.emit(Op.IsInf, x, detect_negative=detect_negative, detect_positive=detect_positive)
 
 
-# CastLike has no builder: ONNX Runtime then expands it into Cast, and folds that on constants.
 @builder("Cast", since=6, limits=_TYPES)
 def cast(b: Emitter, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return b.cast(x, numpy_type(to))
+
+
+@builder("CastLike", limits=_TYPES)
+def cast_like(
+    b: Emitter, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    return b.cast(x, like.dtype)
 
 
 @builder("BitCast", limits="between integers of 8 or 16 bits")
