@@ -8,12 +8,11 @@ from qnn_ep.builders.elementwise import one_to_one
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
 from qnn_ep.lowering.calc import Calc
 from qnn_ep.lowering.emitter import broadcast_shape
-from qnn_ep.qnn.tensor import BOOL, DType
+from qnn_ep.qnn.tensor import BOOL, HALF_MAX, DType
 from qnn_ep.source import DTYPES
 
 ONE_TO_ONE = {
     "And": Op.ElementWiseAnd,
-    "Equal": Op.ElementWiseEqual,
     "Greater": Op.ElementWiseGreater,
     "GreaterOrEqual": Op.ElementWiseGreaterEqual,
     "Less": Op.ElementWiseLess,
@@ -31,6 +30,20 @@ for _name, _op in ONE_TO_ONE.items():
 def numpy_type(code: int) -> DType:
     require(code in DTYPES, f"QNN has no counterpart of ONNX type {code}")
     return DTYPES[code]
+
+
+@builder("Equal")
+def equal(b: Emitter, x: Tensor, y: Tensor) -> Tensor:
+    if b.target.is_htp and x.is_float and x.is_constant and y.is_constant:
+        # A mask that was brought into half-precision range must still equal its fill value.
+        x, y = (_masks_as_infinity(b, operand) for operand in (x, y))
+    return Calc(b).equal(x, y)
+
+
+def _masks_as_infinity(b: Emitter, x: Tensor) -> Tensor:
+    value = x.value.astype(np.float64)
+    is_mask = (np.abs(value) >= 1e8) | np.isin(np.abs(value) / HALF_MAX, (1, 2, 3, 4))
+    return b.constant(np.where(is_mask, np.copysign(np.inf, value), value))
 
 
 @builder("Where")
