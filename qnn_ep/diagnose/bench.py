@@ -77,6 +77,11 @@ class Bench:
     def worst(self, results: Mapping[str, Array]) -> float:
         return min(sqnr(self.exact[name], results[name]) for name in self.outputs)
 
+    @property
+    def misshapen(self) -> list[str]:
+        """The outputs whose shapes differ from the CPU provider's."""
+        return [name for name, y in self.outputs.items() if y.shape != self.exact[name].shape]
+
     def error_of(self, piece: Piece, result: Array) -> float:
         exact = self.exact[piece.tensor]
         if result.shape != exact.shape:

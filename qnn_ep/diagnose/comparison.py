@@ -194,6 +194,8 @@ def compare_subject(
         effects = _effects(bench, alone, notes)
     with subject.progress("Confirming on the real model"):
         verdict = judge(bench, alone, effects, exposed_db) if on_npu else Verdict()
+    if bench.misshapen:
+        notes.insert(0, _shape_note(bench, accumulated))
     if not on_npu:
         notes.append("No layer runs on the NPU; `qnn-ep explain` says why.")
 
@@ -226,6 +228,15 @@ def compare_subject(
         files,
         (*verdict.notes, *notes),
     )
+
+
+def _shape_note(bench: Bench, accumulated: Mapping[Piece, float]) -> str:
+    name = bench.misshapen[0]
+    first = next((piece for piece, error in accumulated.items() if error == -math.inf), None)
+    return (
+        f"The output '{name}' has shape {list(bench.outputs[name].shape)}, but "
+        f"{list(bench.exact[name].shape)} on the CPU: its size depends on values that differ"
+    ) + (f", first seen at {first.op} '{first.main.label}'." if first else ".")
 
 
 def _is_failed_run(error: Exception) -> bool:

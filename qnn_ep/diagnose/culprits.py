@@ -72,6 +72,8 @@ def judge(
         others = [piece for piece in wrong if piece not in confirmed]
         return Verdict(_overflow_first(bench, confirmed), gained, others, notes=notes)
 
+    if bench.misshapen:  # Any rounding can tip a size over, so a search would blame at random.
+        return Verdict(unconfirmed=wrong)
     summed = _summed(effects.values())
     promised = max(summed - _STANDS_OUT, bounded(-math.inf if exposed_db is None else exposed_db))
     if promised - real < _STANDS_OUT:

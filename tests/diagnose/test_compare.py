@@ -173,6 +173,16 @@ def test_a_dynamic_model_with_shape_arithmetic_and_random_numbers(break_relu):
     assert by_name["split"].effect_db > 50
 
 
+def test_a_size_that_rounding_changes_is_explained():
+    m = Model()
+    x = m.MatMul(m.input(np.array([[1.0001, 2.0]], np.float32)), np.eye(2, dtype=np.float32))
+    m.NonZero(m.Greater(x, 1.0), name="select")
+    result = qnn_ep.compare(m.bytes(), m.feed)
+    assert result.sqnr_db == -math.inf
+    assert "shape [2, 1], but [2, 2] on the CPU" in str(result)
+    assert "first seen at NonZero 'select'" in str(result)
+
+
 def test_external_weights_and_awkward_names(mlp, break_relu, tmp_path):
     break_relu(" a,1 ")
     m, path = mlp(relu_name=" a,{} "), tmp_path / "m.onnx"
