@@ -45,12 +45,8 @@ def five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
 
 
 def _may_be_simplified(node: Node) -> bool:
-    """HTP's compiler rewrites some arithmetic with one number as if there were four axes."""
-    if node.op.layout is not Layout.ELEMENTWISE:
-        return False
-    constants = (x.value for x in node.inputs if x.is_constant and not x.encoding)
-    numbers = [value.flat[0] for value in constants if value.min() == value.max()]
-    return any(node.op is Op.ElementWiseMultiply or number in (0, 1) for number in numbers)
+    """HTP's compiler rewrites arithmetic with a constant as if there were four axes."""
+    return node.op.layout is Layout.ELEMENTWISE and any(x.is_constant for x in node.inputs)
 
 
 @rule()

@@ -148,3 +148,10 @@ def test_large_swish_stays_fused():
     y = m.Conv(m.input(normal(1, 8, 48, 48)), normal(8, 8, 1, 1))
     m.Mul(y, m.Sigmoid(y))
     assert "ReluMinMax" not in qnn_ops(check(m, atol=0.03))
+
+
+def test_product_with_a_short_constant_on_five_axes():
+    m = Model()
+    y = m.Relu(m.MatMul(m.input(normal(4, 8)), normal(8, 8)))
+    m.Mul(m.Reshape(y, [1, 2, 4, 2, 2]), normal(2))
+    check(m)
