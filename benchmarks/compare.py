@@ -130,10 +130,9 @@ def run_times(scratch: Path, repeats: int) -> Iterable[tuple[str, str, str]]:
 def scaling(scratch: Path, sizes: Sequence[int]) -> str:
     rows = []
     for size in sizes:
-        result = measure("own_share", OURS, synthetic.chain(scratch, size))
-        times = result["seconds"], result["outside"]
-        rows.append((f"{size:,}", *(f"{t:.2f}" for t in times), f"{times[1] / size * 1e6:.0f}"))
-    return table(("Nodes in a chain", "Open s", "Outside finalize, s", "µs a node"), rows)
+        seconds = measure("own_share", OURS, synthetic.chain(scratch, size))["seconds"]
+        rows.append((f"{size:,}", f"{seconds:.2f}", f"{seconds / size * 1e6:.0f}"))
+    return table(("Nodes in a chain", "Open s, without HTP's compiler", "µs a node"), rows)
 
 
 def machine() -> str:

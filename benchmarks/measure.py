@@ -64,24 +64,17 @@ def opening(provider: str, model: Path, options: Options) -> Result:
 
 
 def own_share(provider: str, model: Path, options: Options) -> Result:
-    """The time to open a session, and the part of it that is not the backend's finalize."""
-    profiled = {**options, "profiling_level": "basic", "profiling_file_path": "profile.csv"}
-    wall = time.perf_counter()
-    result = opening(provider, model, profiled)
-    busy = result["seconds"] / (time.perf_counter() - wall)
-    finalize = sum(value for name, value in events() if name == "QNN (finalize) time") / 1e6
-    return result | {"outside": result["seconds"] - finalize * busy}
-
-
-def events() -> list[tuple[str, int]]:
-    with Path("profile.csv").open(newline="") as file:
-        return [(row["Event Identifier"], int(row["Time"])) for row in csv.DictReader(file)]
+    """Opening, with Qualcomm's Saver in place of the compiler. HTP still validates."""
+    htp = Path(importlib.import_module(QUALCOMMS).get_qnn_htp_path())
+    saver = htp.with_name(htp.name.replace("Htp", "Saver"))
+    return opening(provider, model, {**options, "qnn_saver_path": str(saver)})
 
 
 def cycles(provider: str, model: Path, options: Options) -> Result:
     profiled = {"soc_model": "52", "profiling_level": "basic", "profiling_file_path": "profile.csv"}
     open_session(provider, model, {**profiled, **options})
-    found = events()
+    with Path("profile.csv").open(newline="") as file:
+        found = [(row["Event Identifier"], int(row["Time"])) for row in csv.DictReader(file)]
     return {key: sum(v for n, v in found if n == name) for name, key in ESTIMATES.items()}
 
 

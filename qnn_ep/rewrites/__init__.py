@@ -105,13 +105,15 @@ REWRITES = (
     Rewrite(
         attention.split_heads,
         "Runs attention head by head, on columns of the projections, with no Transpose.",
-        "Batch 1, 64 to 1,024 queries, and up to 32 heads whose size is a multiple of 32.",
+        "Batch 1, 64 to 1,024 queries (from 128 in 8 bits), and up to 32 heads whose size is a "
+        "multiple of 32.",
         tuned=True,
     ),
     Rewrite(
         attention.wide_softmax,
         "Computes an 8-bit Softmax in 16 bits.",
-        "Rows of 64 to 192 elements (255 in a single matrix), and at least as many rows.",
+        "SoC 43, 52, 60, 66 or 77; rows of 64 to 192 elements (255 in a single matrix), and at "
+        "least as many rows.",
         tuned=True,
     ),
     Rewrite(

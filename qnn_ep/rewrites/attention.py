@@ -16,7 +16,8 @@ from qnn_ep.rewrites.editor import Editor, edit
 from qnn_ep.rewrites.views import DEPTH
 
 _SLOW_8_BIT_WIDTHS, _WIDEST_BATCH = range(64, 256), 192
-_TOKENS = range(64, 1025)
+_ARCHITECTURE_73 = (43, 52, 60, 66, 77)  # The SoCs whose 8-bit Softmax is the slower one.
+_TOKENS, _LEAST_8_BIT_TOKENS = range(64, 1025), 128
 _MOST_HEADS = 32
 _LONGEST_CHAIN = 10
 _BY_TOKEN = (0, 2, 1, 3)  # Swaps heads and tokens.
@@ -77,6 +78,9 @@ def softmax_in_place(graph: Graph, legalizer: Legalizer) -> Graph:
 
 
 def wide_softmax(graph: Graph, legalizer: Legalizer) -> Graph:
+    if legalizer.target.soc not in _ARCHITECTURE_73:
+        return graph
+
     def change(b: Editor, node: Node) -> Tensor | None:
         x, y = node.inputs[0], node.output
         width = x.shape[-1]
@@ -98,6 +102,8 @@ def split_heads(graph: Graph, legalizer: Legalizer) -> Graph:
             return None
         batch, heads, tokens, depth = y.shape
         if batch != 1 or not 1 < heads <= _MOST_HEADS or tokens not in _TOKENS or depth % DEPTH:
+            return None
+        if y.dtype.itemsize == 1 and tokens < _LEAST_8_BIT_TOKENS:
             return None
         if not (found := _scores(b, mix.inputs[0])):
             return None

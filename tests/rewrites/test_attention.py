@@ -29,7 +29,7 @@ def test_an_8_bit_softmax_is_widened(tokens, fires):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_heads_need_no_transposes(kind):
-    on, _ = check_rewrite(encoder(kind, 77, heads=3), "split_heads")
+    on, _ = check_rewrite(encoder(kind, 128, heads=3), "split_heads")
     assert (on.count("Softmax"), on.count("Transpose")) == (3, 0)
 
 
@@ -41,7 +41,7 @@ def test_each_head_gets_its_part_of_a_mask(shape, fed_mask):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tokens", [67, 76])
+@pytest.mark.parametrize("tokens", [131, 140])
 def test_rows_are_tiled_around_attention(kind, tokens):
     model = encoder(kind, tokens, mask_shape=(1, 1, tokens, tokens), fed_mask=False)
     assert "FullyConnected" not in check_rewrite(model, "tile_rows")[0]
