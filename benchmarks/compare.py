@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import platform
 import re
 import subprocess
@@ -135,11 +136,14 @@ def scaling(scratch: Path, sizes: Sequence[int]) -> str:
     return table(("Nodes in a chain", "Open s, without HTP's compiler", "µs a node"), rows)
 
 
-def machine() -> str:
+def machine(repeats: int) -> str:
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "onnxruntime-qnn"))
     processor = named[1] if named else platform.machine()
-    return f"Measured on {processor}, with Python {platform.python_version()}, {packages}.\n"
+    return (
+        f"Measured on {os.cpu_count()} cores of {processor}, with Python "
+        f"{platform.python_version()}, {packages}.\nEach time is the best of {repeats}.\n"
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -173,7 +177,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         rows = summary(models, args.soc)
         rows += run_times(Path(scratch), args.repeats) if "run" in args.only else ()
-        parts = [machine(), table(("Measure", "Ours over Qualcomm's", "Range, or times"), rows)]
+        parts = [
+            machine(args.repeats),
+            table(("Measure", "Ours over Qualcomm's", "Range, or times"), rows),
+        ]
         parts += [model_table(models)] if models else []
         parts += [scaling(Path(scratch), args.nodes)] if "scaling" in args.only else []
     text = "\n".join(parts)
