@@ -154,15 +154,18 @@ def dynamic_quantize(b: Emitter, x: Tensor) -> Tensor:
 
 
 @builder("Unwrap", domain=FUSED, quantized=True)
-def unwrap(b: Emitter, x: Tensor, like: Tensor) -> Tensor:
-    """The real values that the integers of `x` would stand for in `like`."""
-    require(like.encoding, "the input is not quantized")
-    grid = Grid.of(like)
-    return dequantize(b, x, np.array(grid.scale, np.float32), np.array(grid.zero_point, grid.dtype))
+def unwrap(b: Emitter, x: Tensor, like: Tensor, *, encoding: Encoding | None = None) -> Tensor:
+    """The real values that the integers of `x` stand for in `encoding`, or in that of `like`."""
+    return dequantize(b, x, *_as_inputs(encoding or like.encoding, like.dtype))
 
 
 @builder("Wrap", domain=FUSED, quantized=True)
-def wrap(b: Emitter, x: Tensor, like: Tensor) -> Tensor:
+def wrap(b: Emitter, x: Tensor, like: Tensor, *, encoding: Encoding | None = None) -> Tensor:
     """The inverse of Unwrap."""
-    grid = Grid.of(like)
-    return quantize(b, x, np.array(grid.scale, np.float32), np.array(grid.zero_point, grid.dtype))
+    return quantize(b, x, *_as_inputs(encoding or like.encoding, like.dtype))
+
+
+def _as_inputs(encoding: Encoding | None, dtype: DType) -> tuple[Array, Array]:
+    if encoding is None:
+        raise Unsupported("the input is not quantized")
+    return np.array(encoding.scales, np.float32), np.array(encoding.zero_points, dtype)

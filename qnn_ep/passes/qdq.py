@@ -15,8 +15,13 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 _NO_ANCHORS = (DEQUANTIZE, "DynamicQuantizeLinear")
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-# Quantizers leave these between an op and its QuantizeLinear, for the backend to fuse.
-_TAILS = frozenset({"Add", "BatchNormalization", "Clip", "Relu", *_RESHAPES})
+# Quantizers leave these before a QuantizeLinear: for the backend to fuse, or not knowing them.
+_TAILS = frozenset({
+    "Abs", "Add", "BatchNormalization", "Clip", "Div", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid",
+    "HardSwish", "LeakyRelu", "Log", "Mish", "Mul", "Neg", "PRelu", "Pow", "Reciprocal", "Relu",
+    "Sigmoid", "Softplus", "Sqrt", "Sub", "Tanh", *_RESHAPES,
+})  # fmt: skip
+_LONGEST_TAIL = 8
 # Operators that pick among integers, and so keep their encoding: which inputs they pick from.
 _PICKS = {
     **dict.fromkeys(_RESHAPES, slice(1)),
@@ -100,7 +105,7 @@ class _Grouping:
     def _tail(self, node: SourceNode) -> tuple[SourceNode, ...]:
         """The float nodes that lead from `node` to a QuantizeLinear, and read only weights else."""
         tail: list[SourceNode] = []
-        while len(node.outputs) == 1 and len(tail) < len(_RESHAPES):
+        while len(node.outputs) == 1 and len(tail) < _LONGEST_TAIL:
             name = node.outputs[0]
             reader = self._graph.sole_reader(name)
             if reader is None or reader.op not in _TAILS or reader not in self._single:
@@ -143,19 +148,23 @@ def _on_real_values(graph: SourceGraph, unit: Unit) -> Unit | None:
     """The QOperator format moves quantized tensors as integers. Lower that as QDQ would be."""
     node = unit.root
     sources = _picked_from(node) if unit.steps == (node,) else ()
-    live = [graph.values[name] for name in sources if not graph.values[name].is_constant]
-    if not live or (dtype := live[0].dtype) is None or dtype.kind not in "iu" or dtype.itemsize > 2:
+    dtype = graph.values[sources[0]].dtype if sources else None
+    if dtype is None or dtype.kind not in "iu" or dtype.itemsize > 2:
         return None
-    like = live[0].name
+    # The encoding is that of the first run-time input. A table takes that of the result's reader.
+    like = next((name for name in sources if not graph.values[name].is_constant), sources[0])
+    given = {}
+    if graph.values[like].is_constant:
+        given["encoding"] = arrival_encoding(graph, node.outputs[0])
     real = {name: f"{name}\0real" for name in (*sources, *node.outputs) if name}
     steps = (
-        *(SourceNode("Unwrap", (x, like), (real[x],), domain=FUSED) for x in sources),
+        *(SourceNode("Unwrap", (x, like), (real[x],), given, FUSED) for x in sources),
         replace(
             node,
             inputs=tuple(real.get(x, x) for x in node.inputs),
             outputs=tuple(real.get(y, y) for y in node.outputs),
         ),
-        *(SourceNode("Wrap", (real[y], like), (y,), domain=FUSED) for y in node.outputs if y),
+        *(SourceNode("Wrap", (real[y], like), (y,), given, FUSED) for y in node.outputs if y),
     )
     return Unit(node, (node,), steps, (unit,))
 
