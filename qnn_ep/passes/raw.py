@@ -55,11 +55,14 @@ def _relabelled(b: Emitter, x: Tensor, grid: Grid) -> Tensor:
         zero = 0 if shift > 0 else -shift
         addend = _scalar(old._replace(zero_point=zero), zero + shift)
         x = _apply(b, Op.ElementWiseAdd, x, addend, moved)
-    if old.scale != grid.scale:
-        middle = 1 << (8 * grid.dtype.itemsize - 1)  # A small integer would cost precision.
-        factor = _scalar(Grid(grid.dtype, grid.scale / old.scale / middle, 0), middle)
-        x = _apply(b, Op.ElementWiseMultiply, x, factor, grid)
-    return x
+    return x if old.scale == grid.scale else rescaled(b, x, grid.scale / old.scale, grid)
+
+
+def rescaled(b: Emitter, x: Tensor, factor: float, grid: Grid) -> Tensor:
+    """`x` times a positive `factor`, rounded to `grid`. Both are unsigned, and equally wide."""
+    middle = 1 << (8 * grid.dtype.itemsize - 1)  # A small integer would cost precision.
+    operand = _scalar(Grid(grid.dtype, factor / middle, 0), middle)
+    return _apply(b, Op.ElementWiseMultiply, x, operand, grid)
 
 
 def _scalar(grid: Grid, stored: int) -> Tensor:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from math import prod
 
-import numpy as np
-
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.passes.conversions import convert
 from qnn_ep.passes.legalize import on_htp, rule
 from qnn_ep.passes.quantized.tables import look_up
+from qnn_ep.passes.raw import rescaled
 from qnn_ep.qnn.encodings import UINT16, Grid
+from qnn_ep.qnn.folding import FOLDS
 from qnn_ep.qnn.graph import Node
 from qnn_ep.qnn.ops import HARD_SIGMOID
 
+_ALWAYS_TABULATED = (
+    Op.ElementWiseCeil, Op.ElementWiseFloor, Op.ElementWiseLog, Op.ElementWiseRound,
+)  # fmt: skip
+_APPROXIMATED = (Op.ElementWiseAtan, Op.ElementWiseSin, Op.Elu, Op.Gelu, Op.Sigmoid, Op.Tanh)
+_FINEST_STEP = 2.0**-18
 _UNIT_GRID = Grid(UINT16, 2.0**-16, 0)
 _TANH_GRID = Grid(UINT16, 2.0**-15, 1 << 15)
 
@@ -28,13 +33,6 @@ def _by_way_of(b: Emitter, node: Node, grid: Grid) -> Tensor:
 
 def _output_grid(node: Node) -> Grid | None:
     return Grid.of(node.output) if node.output.encoding and node.inputs[0].encoding else None
-
-
-@rule(Op.Tanh, when=on_htp)
-def wide_tanh(b: Emitter, node: Node) -> Tensor | None:
-    """In 16 bits there is a kernel for just one output encoding."""
-    grid = _output_grid(node)
-    return _by_way_of(b, node, _TANH_GRID) if grid and grid.is_wide and grid != _TANH_GRID else None
 
 
 @rule(
@@ -54,13 +52,17 @@ def softmax_encoding(b: Emitter, node: Node) -> Tensor | None:
 
 
 @rule(
-    Op.ElementWiseLog,
+    *_ALWAYS_TABULATED,
+    *_APPROXIMATED,
     when=on_htp,
-    quirk="A 16-bit Log wraps around at the ends of its range, and is inexact for small inputs.",
+    quirk="In 16 bits, Log and the rounding ops wrap around at the ends of their range, and other "
+    "functions are far off when the steps of their output are finer than 2^-18.",
 )
-def wide_log(b: Emitter, node: Node) -> Tensor | None:
+def wide_functions(b: Emitter, node: Node) -> Tensor | None:
     grid = _output_grid(node)
-    return look_up(b, node.inputs[0], np.log, grid) if grid and grid.is_wide else None
+    if not (grid and grid.is_wide) or (node.op in _APPROXIMATED and grid.scale >= _FINEST_STEP):
+        return None
+    return look_up(b, node.inputs[0], lambda x: FOLDS[node.op](x, **node.params), grid)
 
 
 @rule(
@@ -117,3 +119,61 @@ def wide_slopes(b: Emitter, node: Node) -> Tensor | None:
     moved = b.moveaxis(x, axis, -1)
     inputs = [moved, b.reshape(slope, (-1,))]
     return b.moveaxis(b.emit_into(Op.Prelu, inputs, [node.output.like(moved.shape)])[0], -1, axis)
+
+
+@rule(
+    Op.Softmax,
+    when=on_htp,
+    quirk="A 16-bit Softmax is far off when the steps of its input are finer than 2^-18.",
+)
+def softmax_of_fine_steps(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
+    x, grid = node.inputs[0], _output_grid(node)
+    finest = _FINEST_STEP / abs(node.params.get("beta", 1.0) or 1.0)
+    if not (grid and grid.is_wide) or Grid.of(x).scale >= finest:
+        return None
+    coarser = convert(b, x, Grid.of(x)._replace(scale=2 * finest))
+    return b.emit_into(node.op, [coarser], node.outputs, **node.params)
+
+
+@rule(
+    Op.ElementWiseAdd,
+    when=on_htp,
+    quirk="In 8 bits, the scalar in (x + scalar) * y * constant can be lost, as in a spelled-out "
+    "Gelu. It is kept when it comes first.",
+)
+def scalar_addend(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
+    (x, c), grid = node.inputs, _output_grid(node)
+    if grid is None or grid.is_wide or x.is_constant or not (c.is_constant and c.size == 1):
+        return None
+    return b.emit_into(node.op, [c, x], node.outputs)
+
+
+@rule(Op.Tanh, when=on_htp)
+def wide_tanh(b: Emitter, node: Node) -> Tensor | None:
+    """In 16 bits there is a kernel for just one output encoding."""
+    grid = _output_grid(node)
+    return _by_way_of(b, node, _TANH_GRID) if grid and grid.is_wide and grid != _TANH_GRID else None
+
+
+@rule(
+    Op.Convert,
+    when=on_htp,
+    quirk="After a Convert between two 16-bit scales, a per-channel convolution scales its bias "
+    "wrongly.",
+)
+def wide_rescaling(b: Emitter, node: Node) -> Tensor | None:
+    x, grid = node.inputs[0], _output_grid(node)
+    if grid is None or not x.dtype == grid.dtype == UINT16 or Grid.of(x).scale == grid.scale:
+        return None
+    return rescaled(b, x, 1.0, grid)
+
+
+@rule(
+    Op.ElementWiseMaximum,
+    Op.ElementWiseMinimum,
+    when=on_htp,
+    quirk="The quantized maximum of a sum and itself is wrong.",
+)
+def choice_of_one(b: Emitter, node: Node) -> Tensor | None:
+    grid = _output_grid(node)
+    return convert(b, node.inputs[0], grid) if grid and node.inputs[0] is node.inputs[1] else None

@@ -80,3 +80,35 @@ def bias_scale(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
     if rescaled is None:
         raise Unsupported("the bias does not fit int32 at the scale of the product")
     return b.emit_into(node.op, [x, w, rescaled], node.outputs, **node.params)
+
+
+@rule(
+    Op.DepthWiseConv2d,
+    when=on_htp,
+    quirk="With 16-bit activations, a 1x1 depthwise convolution is wrong unless its weights are "
+    "per channel.",
+)
+def pointwise_depthwise(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
+    x, w, *bias = node.inputs
+    if not (x.encoding and w.encoding and Grid.of(x).is_wide):
+        return None
+    if w.shape[:2] != (1, 1) or w.encoding.axis is not None:
+        return None
+    require(w.is_constant, "the weights of a 16-bit 1x1 depthwise convolution must be constant")
+    scales = reach_by_channel(real(w), 3) / 127  # Each channel's one weight stays exact.
+    scales[scales == 0] = w.encoding.scales[0]
+    weights = symmetric_constant(w, INT8, scales, 3)
+    return b.emit_into(node.op, [x, weights, *bias], node.outputs, **node.params)
+
+
+@rule(
+    Op.DepthWiseConv2d,
+    when=on_htp,
+    quirk="With 16-bit activations, a depthwise convolution is wrong when a step of its output is "
+    "2^16 times one of its products.",
+)
+def coarse_depthwise(b: Emitter, node: Node) -> None:
+    x, w = node.inputs[:2]
+    if x.encoding and w.encoding and Grid.of(x).is_wide:
+        unit = Grid.of(x).scale * max(w.encoding.scales) * 256 ** (w.dtype.itemsize - 1)
+        require(Grid.of(node.output).scale < unit * 2**15, "the output's steps are too coarse")

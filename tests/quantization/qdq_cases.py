@@ -40,6 +40,18 @@ def conv(op="Conv", kernel=(3, 3), group=1, then=None, bias=1.0, weights=None, *
     return build
 
 
+def dead_channel(depthwise):
+    """Folding a batch norm can leave a channel with next to no weights."""
+
+    def build(m, c, h, w):
+        values = m.normal(c, 1 if depthwise else c, 3, 3)
+        values[0] *= 1e-6
+        x, k = m.x(1, c, h + 2, w + 2), m.w(values=values, axis=0)
+        return m.Conv(x, k, m.bias(c, x, k), group=c if depthwise else 1)
+
+    return build
+
+
 def matmul(**weights):
     return lambda m, c, h, w: m.MatMul(m.x(2, h, 8 * c), m.w(8 * c, w, **weights))
 
@@ -118,6 +130,10 @@ CASES = {
     "conv_grouped": conv(group=2, weights=PER_CHANNEL),
     "conv_depthwise": conv(group=0, weights=PER_CHANNEL, pads=[1, 1, 1, 1]),
     "conv_depthwise_strided": conv(kernel=(5, 5), group=0, weights=ASYMMETRIC, strides=[2, 2]),
+    "conv_depthwise_1x1": conv(kernel=(1, 1), group=0),
+    "conv_1x1": conv(kernel=(1, 1), weights=PER_CHANNEL),
+    "conv_dead_channel": dead_channel(depthwise=False),
+    "conv_depthwise_dead_channel": dead_channel(depthwise=True),
     "conv_1d": conv(kernel=(3,), weights=PER_CHANNEL),
     "conv_3d": conv(kernel=(2, 3, 3), weights=PER_CHANNEL),
     "conv_relu": conv(then=lambda m, y: m.Relu(y)),

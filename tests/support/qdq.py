@@ -44,19 +44,20 @@ class Quantized(Model):
 
     `slack` widens the range of each activation, and so moves its zero point: the low and high
     bounds grow by these shares of the range. `output_slack` may be negative, to saturate.
+    `size` multiplies every input.
     """
 
-    def __init__(self, dtype, seed=0, slack=(0, 0), output_slack=(0, 0), opset=21):
+    def __init__(self, dtype, seed=0, slack=(0, 0), output_slack=(0, 0), size=1.0, opset=21):
         super().__init__(opset)
         self.dtype, self.rng = np.dtype(dtype), np.random.default_rng(seed)
-        self.slack, self.output_slack = slack, output_slack
+        self.slack, self.output_slack, self.size = slack, output_slack, size
         self.scales = {}
 
     def normal(self, *shape):
         return self.rng.standard_normal(shape).astype(np.float32)
 
     def x(self, *shape, values=None, dtype=None, encoding=None):
-        values = self.normal(*shape) if values is None else values
+        values = (self.normal(*shape) if values is None else values) * self.size
         scale, zero = encoding or _with_slack(values, dtype or self.dtype, self.slack)
         return self._dequantized(self.input(quantized(values, scale, zero)), scale, zero)
 
@@ -83,7 +84,7 @@ class Quantized(Model):
         """With the scale of the product of `x` and `w`, times `factor`."""
         scale = np.asarray(self.scales[x] * self.scales[w] * factor, np.float32)
         zero = np.zeros(scale.shape, np.int32)
-        steps = quantized(self.normal(size) / 2, scale, zero, 0 if scale.ndim else None)
+        steps = quantized(self.normal(size) * self.size / 2, scale, zero, 0 if scale.ndim else None)
         return self._dequantized(steps, scale, zero, axis=0)
 
     def _dequantized(self, steps, scale, zero, **attributes):

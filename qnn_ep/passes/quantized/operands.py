@@ -32,7 +32,7 @@ from qnn_ep.qnn.tensor import INT32, Tensor
 
 # Up to this many multiplications, a product costs about the same with 8- and 16-bit weights.
 _CHEAP_PRODUCT = 1 << 20
-_MAX_BIAS = 2.0**30
+_MAX_BIAS = 2.0**28
 
 
 class Needs(NamedTuple):

@@ -76,6 +76,8 @@ def look_up(b: Emitter, x: Tensor, function: Callable[[Array], Array], grid: Gri
     with np.errstate(all="ignore"):
         values = np.nan_to_num(np.asarray(function(points), np.float32), nan=-np.inf)
     table = grid.constant(b.constant(values))
-    # A Cast of 8 bits gives the stored integers, and HTP merges it into the Gather.
-    indices = b.cast(raw_integers(b, x) if Grid.of(x).is_wide else x, np.int32)
-    return b.emit(Op.Gather, table, indices, shape=x.shape, axis=0)
+    if Grid.of(x).is_wide:  # HTP jumbles these indices if they have the shape of an image.
+        indices = b.cast(raw_integers(b, b.reshape(x, (-1,))), np.int32)
+    else:  # A Cast of 8 bits gives the stored integers, and HTP merges it into the Gather.
+        indices = b.cast(x, np.int32)
+    return b.reshape(b.emit(Op.Gather, table, indices, shape=indices.shape, axis=0), x.shape)
