@@ -49,7 +49,7 @@ def small_weights(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
     if not grid.is_wide or w.dtype.itemsize > 1 or lost.max() <= 1:
         return None
     reach = reach_by_channel(centred(w), axis)
-    factors = 127 // np.maximum(reach, 1)
+    factors = np.minimum(127 // np.maximum(reach, 1), np.ceil(8 * lost))
     for c in bias:
         units = reach_by_channel(real(c), None if axis is None else 0) / (grid.scale * scales)
         factors = np.minimum(factors, 2**30 // np.maximum(units, 1))
@@ -102,13 +102,21 @@ def pointwise_depthwise(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
 
 
 @rule(
-    Op.DepthWiseConv2d,
+    *PRODUCTS,
     when=on_htp,
-    quirk="With 16-bit activations, a depthwise convolution is wrong when a step of its output is "
-    "2^16 times one of its products.",
+    quirk="A channel is wrong when its weights are so small that a step of the output is millions "
+    "of its products, or 2^16 of them in a 16-bit depthwise convolution.",
 )
-def coarse_depthwise(b: Emitter, node: Node) -> None:
-    x, w = node.inputs[:2]
-    if x.encoding and w.encoding and Grid.of(x).is_wide:
-        unit = Grid.of(x).scale * max(w.encoding.scales) * 256 ** (w.dtype.itemsize - 1)
-        require(Grid.of(node.output).scale < unit * 2**15, "the output's steps are too coarse")
+def vanishing_weights(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
+    """Rounds such weights more coarsely, which the output cannot show."""
+    x, w, *bias = node.inputs
+    if not (x.encoding and w.encoding and w.is_constant and node.output.encoding):
+        return None
+    most = 2.0**15 if node.op is Op.DepthWiseConv2d and Grid.of(x).is_wide else 2.0**21
+    least = Grid.of(node.output).scale / Grid.of(x).scale / most / 256 ** (w.dtype.itemsize - 1)
+    scales = np.array(w.encoding.scales)
+    if scales.min() >= least:
+        return None
+    signed = np.dtype(f"i{w.dtype.itemsize}")
+    coarser = symmetric_constant(w, signed, np.where(scales < least, 2 * least, scales), w.encoding.axis)
+    return b.emit_into(node.op, [x, coarser, *bias], node.outputs, **node.params)

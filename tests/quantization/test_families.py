@@ -1,0 +1,70 @@
+"""Every op family in every activation type, against the CPU provider's unoptimised result."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from qdq_cases import CASES
+from qdq_graphs import Network
+
+from support import open_session, qnn_ops, reference
+from support.qdq import TYPES, Quantized, check_steps
+
+# These have no quantized form on HTP.
+IN_FLOAT = {"cumulative_sum", "reduce_l2"}
+IN_FLOAT_WHEN_WIDE = {"lrn"}
+# HTP's 16-bit kernels are good to fewer than 16 bits. In steps, by the start of a case's name:
+WIDE_STEPS = {
+    ("softmax", "sqrt", "gelu", "reciprocal", "reduce_l2", "cumulative_sum"): 256,
+    ("conv", "matmul", "gemm", "einsum", "div", "lrn", "resize_cubic", "average_pool"): 64,
+    ("atan", "cos", "elu", "exp", "sigmoid", "sin", "tanh", "log_softmax", "batch_norm"): 32,
+    ("hard", "leakyrelu", "prelu", "square", "mul", "resize_linear", "mean", "sum"): 8,
+}
+SLACK = st.sampled_from([0, 0.3, 1])
+OUTPUT_SLACK = st.sampled_from([0, 0.3, 1, -0.25])
+SIZE = st.integers(2, 20)
+
+
+def allowed_steps(name, dtype):
+    if "8" in dtype:
+        return 2
+    return next((steps for starts, steps in WIDE_STEPS.items() if name.startswith(starts)), 2)
+
+
+def check_case(name, m, sizes, backend):
+    m.finish(CASES[name](m, *sizes))
+    if backend == "cpu":
+        check_steps(m, 1, backend_type=backend)
+        return
+    ops = qnn_ops(check_steps(m, allowed_steps(name, m.dtype.name)))
+    in_float = name in IN_FLOAT or (name in IN_FLOAT_WHEN_WIDE and m.dtype.itemsize == 2)
+    assert ("Dequantize" in ops) == in_float
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, dtype, backend):
+    check_case(name, Quantized(dtype), (4, 5, 6), backend)
+
+
+@pytest.mark.parametrize("name", CASES)
+@settings(max_examples=max(4, settings().max_examples // 10))
+@given(
+    dtype=st.sampled_from(TYPES),
+    seed=st.integers(0, 2**16),
+    sizes=st.tuples(SIZE, SIZE, SIZE),
+    slack=st.tuples(SLACK, SLACK),
+    output_slack=st.tuples(OUTPUT_SLACK, OUTPUT_SLACK),
+)
+def test_shapes_and_encodings(name, dtype, seed, sizes, slack, output_slack):
+    check_case(name, Quantized(dtype, seed, slack, output_slack), sizes, "htp")
+
+
+@pytest.mark.parametrize("types", [["uint8"], ["int8"], ["int16"], ["uint8", "uint16"]], ids="-".join)
+@pytest.mark.parametrize("seed", range(10))
+def test_network(types, seed):
+    m = Network(types, seed, depth=6)
+    session = open_session(m)
+    assert "Quantize" not in qnn_ops(session)
+    for got, want in zip(session.run(None, m.feed), reference(m), strict=True):
+        assert (got - want).std() < (0.02 if "8" in types[0] else 0.001) * abs(want).max()
+        assert abs((got - want).mean()) < (0.02 if "8" in types[0] else 0.001) * abs(want).max()
