@@ -3,8 +3,8 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from qdq_cases import CASES
-from qdq_graphs import Network
+from support.qdq_cases import CASES
+from support.qdq_graphs import Network
 
 from support import open_session, qnn_ops, reference
 from support.qdq import TYPES, Quantized, check_steps

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from qdq_cases import CASES
+from support.qdq_cases import CASES
 
 from qnn_ep import BackendError
 from qnn_ep.errors import Unsupported

@@ -76,8 +76,9 @@ def look_up(b: Emitter, x: Tensor, function: Callable[[Array], Array], grid: Gri
     with np.errstate(all="ignore"):
         values = np.nan_to_num(np.asarray(function(points), np.float32), nan=-np.inf)
     table = grid.constant(b.constant(values))
-    if Grid.of(x).is_wide:  # HTP jumbles these indices if they have the shape of an image.
-        indices = b.cast(raw_integers(b, b.reshape(x, (-1,))), np.int32)
-    else:  # A Cast of 8 bits gives the stored integers, and HTP merges it into the Gather.
-        indices = b.cast(x, np.int32)
+    wide = Grid.of(x).is_wide
+    # With 16 bits on either side, HTP jumbles indices that have the shape of an image.
+    keys = b.reshape(x, (-1,)) if wide or grid.is_wide else x
+    # A Cast of 8 bits gives the stored integers, and HTP merges it into the Gather.
+    indices = b.cast(raw_integers(b, keys) if wide else keys, np.int32)
     return b.reshape(b.emit(Op.Gather, table, indices, shape=indices.shape, axis=0), x.shape)
