@@ -9,7 +9,7 @@ from qnn_ep.passes.conversions import convert
 from qnn_ep.passes.legalize import on_htp, rule
 from qnn_ep.passes.quantized.tables import look_up
 from qnn_ep.passes.raw import rescaled
-from qnn_ep.qnn.encodings import UINT16, Grid
+from qnn_ep.qnn.encodings import UINT8, UINT16, Grid
 from qnn_ep.qnn.folding import FOLDS
 from qnn_ep.qnn.graph import Node
 from qnn_ep.qnn.ops import HARD_SIGMOID
@@ -131,7 +131,9 @@ def softmax_of_fine_steps(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
     finest = _FINEST_STEP / abs(node.params.get("beta", 1.0) or 1.0)
     if not (grid and grid.is_wide) or Grid.of(x).scale >= finest:
         return None
-    coarser = convert(b, x, Grid.of(x)._replace(scale=2 * finest))
+    # By way of 8 bits, since HTP would merge a single step back into the Softmax.
+    narrow = Grid(UINT8, 2 * finest * 256, 128)
+    coarser = convert(b, convert(b, x, narrow), narrow.widened())
     return b.emit_into(node.op, [coarser], node.outputs, **node.params)
 
 

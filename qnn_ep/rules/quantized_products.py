@@ -118,5 +118,7 @@ def vanishing_weights(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
     if scales.min() >= least:
         return None
     signed = np.dtype(f"i{w.dtype.itemsize}")
-    coarser = symmetric_constant(w, signed, np.where(scales < least, 2 * least, scales), w.encoding.axis)
+    coarser = symmetric_constant(
+        w, signed, np.where(scales < least, 2 * least, scales), w.encoding.axis
+    )
     return b.emit_into(node.op, [x, coarser, *bias], node.outputs, **node.params)

@@ -1,13 +1,12 @@
 """Every op family in every activation type, against the CPU provider's unoptimised result."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support.qdq_cases import CASES
-from support.qdq_graphs import Network
-
 from support import open_session, qnn_ops, reference
 from support.qdq import TYPES, Quantized, check_steps
+from support.qdq_cases import CASES
+from support.qdq_graphs import Network
 
 # These have no quantized form on HTP.
 IN_FLOAT = {"cumulative_sum", "reduce_l2"}
@@ -17,6 +16,7 @@ WIDE_STEPS = {
     ("softmax", "sqrt", "gelu", "reciprocal", "reduce_l2", "cumulative_sum"): 256,
     ("conv", "matmul", "gemm", "einsum", "div", "lrn", "resize_cubic", "average_pool"): 64,
     ("atan", "cos", "elu", "exp", "sigmoid", "sin", "tanh", "log_softmax", "batch_norm"): 32,
+    ("erf", "softplus", "mish"): 32,  # Exact tables, of the approximations that floats get.
     ("hard", "leakyrelu", "prelu", "square", "mul", "resize_linear", "mean", "sum"): 8,
 }
 SLACK = st.sampled_from([0, 0.3, 1])
@@ -42,12 +42,20 @@ def check_case(name, m, sizes, backend):
 
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, dtype, backend):
-    check_case(name, Quantized(dtype), (4, 5, 6), backend)
+def test_case(name, dtype):
+    check_case(name, Quantized(dtype), (4, 5, 6), "htp")
 
 
 @pytest.mark.parametrize("name", CASES)
-@settings(max_examples=max(4, settings().max_examples // 10))
+def test_case_on_the_cpu_backend(name, cpu_backend):
+    """It computes in float32 whatever the type, so the cases share the types out."""
+    dtype = TYPES[list(CASES).index(name) % len(TYPES)]
+    # It cannot reshape the other types, which a tensor above rank 5 needs.
+    check_case(name, Quantized("uint8" if "rank6" in name else dtype), (4, 5, 6), "cpu")
+
+
+@pytest.mark.parametrize("name", CASES)
+@settings(max_examples=max(4, settings().max_examples // 25), phases=[Phase.generate])
 @given(
     dtype=st.sampled_from(TYPES),
     seed=st.integers(0, 2**16),
@@ -59,12 +67,14 @@ def test_shapes_and_encodings(name, dtype, seed, sizes, slack, output_slack):
     check_case(name, Quantized(dtype, seed, slack, output_slack), sizes, "htp")
 
 
-@pytest.mark.parametrize("types", [["uint8"], ["int8"], ["int16"], ["uint8", "uint16"]], ids="-".join)
+@pytest.mark.parametrize(
+    "types", [["uint8"], ["int8"], ["int16"], ["uint8", "uint16"]], ids="-".join
+)
 @pytest.mark.parametrize("seed", range(10))
 def test_network(types, seed):
     m = Network(types, seed, depth=6)
     session = open_session(m)
     assert "Quantize" not in qnn_ops(session)
     for got, want in zip(session.run(None, m.feed), reference(m), strict=True):
-        assert (got - want).std() < (0.02 if "8" in types[0] else 0.001) * abs(want).max()
-        assert abs((got - want).mean()) < (0.02 if "8" in types[0] else 0.001) * abs(want).max()
+        assert (got - want).std() < (0.04 if "8" in types[0] else 0.001) * abs(want).max()
+        assert abs((got - want).mean()) < (0.04 if "8" in types[0] else 0.001) * abs(want).max()

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from support import open_session, reference
+from support.qdq import Quantized, check_steps, fit, steps_off
 from support.qdq_cases import CASES
 
 from qnn_ep import BackendError
@@ -13,8 +15,6 @@ from qnn_ep.qnn.graph import Node
 from qnn_ep.qnn.target import Target
 from qnn_ep.qnn.tensor import Encoding, Tensor
 from qnn_ep.rules.quantized_products import quantized_matmul_extras
-from support import open_session, reference
-from support.qdq import Quantized, check_steps, fit, steps_off
 
 
 def case(name, dtype, sizes=(4, 5, 6), **options):
@@ -48,7 +48,16 @@ def maximum_of_itself():
     m = Quantized("uint8")
     x = requantized(m, m.Mul(m.x(1, 64, 7, 7), m.c(m.rng.uniform(0.5, 1, (64, 1, 1)))))
     doubled = requantized(m, m.Add(x, x))
-    return m.finish(m.Max(doubled, doubled))
+    encoding = m._nodes[-1].input[1:]
+    y = m.DequantizeLinear(m.QuantizeLinear(m.Max(doubled, doubled), *encoding), *encoding)
+    return m.finish(m.Add(y, m.x(1, 64, 7, 7)))
+
+
+def scaled_channels():
+    m = Quantized("uint16")
+    steps = np.linspace(-128, 127, 32).astype("i1").reshape(32, 1, 1, 1)
+    w = m.DequantizeLinear(steps, 0.01, np.int8(0))
+    return m.finish(m.Conv(m.x(1, 32, 8, 8), w, group=32))
 
 
 def softmax(dtype, size, scale):
@@ -60,16 +69,22 @@ def softmax(dtype, size, scale):
 FAULTS = [
     ("bias_scale", lambda: case("conv_bias_scale", "uint8"), 1),
     ("choice_of_one", maximum_of_itself, 2),
+    ("conversions_at_the_edge", lambda: case("transpose_rank6", "int8"), 1),
+    ("conversions_at_the_edge", lambda: case("matmul_uint16", "uint8"), 1),
     ("narrow_rms_norm", lambda: case("rms_norm", "uint8", (8, 7, 4)), 1),
-    ("pointwise_depthwise", lambda: case("conv_depthwise_1x1", "uint16", (16, 4, 4)), 4),
-    ("quantized_running_sum", lambda: case("cumulative_sum", "uint8", output_slack=(-0.3, -0.3)), 1),
+    ("pointwise_depthwise", scaled_channels, 4),
+    (
+        "quantized_running_sum",
+        lambda: case("cumulative_sum", "uint8", output_slack=(-0.3, -0.3)),
+        1,
+    ),
     ("scalar_addend", spelled_out_gelu, 4),
     ("small_weights", lambda: case("matmul_int4", "uint16", (8, 8, 8)), 2),
     ("softmax_encoding", lambda: case("softmax", "uint8", output_slack=(1, 0)), 1),
     ("softmax_encoding", lambda: softmax("uint8", 1, 5e-5), 1),
     ("softmax_of_fine_steps", lambda: softmax("uint16", 0.01, 2.0**-16), 32),
     ("vanishing_weights", lambda: case("conv_dead_channel", "uint16"), 4),
-    ("vanishing_weights", lambda: case("conv_depthwise_dead_channel", "uint16"), 4),
+    ("vanishing_weights", lambda: case("conv_depthwise_dead_channel", "uint16"), 8),
     ("wide_functions", lambda: case("log", "uint16"), 1),
     ("wide_functions", lambda: case("sin", "uint16", size=0.001), 1),
     ("wide_hard_sigmoid", lambda: case("hardsigmoid", "uint16", output_slack=(0, 1)), 2),

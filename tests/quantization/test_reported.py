@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-
 from support import Model, check, normal, qnn_ops, reference
 from support.qdq import Quantized, fit, nibbles
 

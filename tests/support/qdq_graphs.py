@@ -56,7 +56,9 @@ LAYERS = [
     *map(_binary, ["Add", "Add", "Mul", "Mul", "Mul", "Max"]),
     *(_scalar(op, 0.3, 1.5) for op in ["Add", "Add", "Sub", "Mul", "Mul"]),
     *map(_by_channel, ["Add", "Mul", "PRelu"]),
-    *map(_unary, ["Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"]),
+    *map(
+        _unary, ["Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"]
+    ),
     _conv(1),
     _conv(1, then="Relu"),
     _conv(3),
