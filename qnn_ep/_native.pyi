@@ -53,6 +53,7 @@ class Tensor:
     def borrow(self, address: int, size: int, /) -> None: ...
 
 class Backend:
+    takes_turns: bool
     def __init__(self, library: Library, log_level: int, /) -> None: ...
     def validate(
         self,

@@ -19,6 +19,12 @@ void Backend::validate(const OpConfig& op) const {
   QNN_CALL(api, backendValidateOpConfig, handle.value, op.descriptor);
 }
 
+std::unique_lock<std::mutex> Backend::turn() const {
+  static std::mutex mutex;
+  if (!takes_turns || platform::is_forked_child()) return {};
+  return std::unique_lock(mutex);
+}
+
 Device::Device(std::shared_ptr<Backend> owner, const std::vector<Config>& configs)
     : backend(std::move(owner)), handle(backend->api.deviceFree) {
   try {
@@ -34,6 +40,7 @@ Context::Context(std::shared_ptr<Device> owner, const std::vector<Config>& confi
                  std::string_view binary)
     : device(std::move(owner)), api(device->backend->api) {
   ConfigList list(configs);
+  const auto turn = device->backend->turn();
   void* backend = device->backend->handle.value;
   if (binary.empty()) {
     QNN_CALL(api, contextCreate, backend, device->handle.value, list.get(), &handle);
@@ -43,7 +50,10 @@ Context::Context(std::shared_ptr<Device> owner, const std::vector<Config>& confi
   }
 }
 
-Context::~Context() { free_handle(api.contextFree, handle, nullptr); }
+Context::~Context() {
+  const auto turn = device->backend->turn();
+  free_handle(api.contextFree, handle, nullptr);
+}
 
 uint64_t Context::binary_size() const {
   uint64_t size = 0;
@@ -88,6 +98,7 @@ void Graph::add_node(const OpConfig& op) { QNN_CALL(api_, graphAddNode, handle_,
 
 void Graph::finalize() {
   const std::lock_guard lock(mutex_);
+  const auto turn = context_->device->backend->turn();
   QNN_CALL(api_, graphFinalize, handle_, profile_.value, nullptr);
   collect_events();
 }
@@ -96,6 +107,7 @@ std::vector<std::string> Graph::execute(const std::vector<Qnn_Tensor_t>& inputs,
                                         std::vector<Qnn_Tensor_t>& outputs) {
   refuse_forked_child();
   const std::lock_guard lock(mutex_);
+  const auto turn = context_->device->backend->turn();
   ErrorCapture capture;
   const Qnn_ErrorHandle_t result = api_.graphExecute(
       handle_, inputs.data(), static_cast<uint32_t>(inputs.size()), outputs.data(),

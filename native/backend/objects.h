@@ -31,10 +31,13 @@ struct Backend {
   Backend(const QnnInterface_t& provider, std::shared_ptr<void> provider_owner,
           QnnLog_Level_t log_level);
   void validate(const OpConfig& op) const;
+  // Holds a process-wide lock if `takes_turns`, and else nothing.
+  std::unique_lock<std::mutex> turn() const;
 
   const std::shared_ptr<void> owner;  // Of the function table. First, so that it goes last.
   const QnnEp_Functions_t& api;
   Handle log, handle;
+  bool takes_turns = false;  // Its graphs cannot be built, run or freed at the same time.
 };
 
 struct Device {

@@ -100,6 +100,7 @@ void bind_backend_and_device(py::module_& module) {
       .def(py::init([](const Library& library, uint32_t log_level) {
         return std::make_shared<Backend>(*library.provider, library.owner, log_level);
       }))
+      .def_readwrite("takes_turns", &Backend::takes_turns)
       .def("validate",
            [](const Backend& backend, const std::string& name, const std::string& package,
               const std::string& type, const Params& params, const Tensors& inputs,

@@ -15,9 +15,11 @@ from qnn_ep.errors import BackendError, OptionError
 from qnn_ep.options import OpPackage
 from qnn_ep.qnn.status import CallError
 from qnn_ep.qnn.target import BACKEND_KINDS
-from qnn_ep.resources import library_name
+from qnn_ep.resources import is_arm64, library_name
 
 OLDEST_API = (2, 27)  # The last that native/abi/qnn_abi.h declares slots of.
+# The emulator of SDK 2.47 hangs, or miscomputes, when two graphs run at once. That of 2.51 does not.
+_PARALLEL_EMULATOR = (5, 51)
 LOG = logging.getLogger("qnn_ep.backend")
 # Refusals and failures carry the backend's words already, so the log is silent unless asked for.
 LOG.addHandler(logging.NullHandler())
@@ -43,7 +45,10 @@ class Library:
     @cached_property
     def backend(self) -> _native.Backend:
         """Kept, because freeing the last handle and making another is slow and leaks."""
-        return _native.Backend(self.native, log_level())
+        backend = _native.Backend(self.native, log_level())
+        is_emulator = self.kind == "htp" and not is_arm64()
+        backend.takes_turns = is_emulator and self.native.backend_version < _PARALLEL_EMULATOR
+        return backend
 
 
 _loaded: dict[Path, Library] = {}

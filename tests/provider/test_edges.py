@@ -96,22 +96,24 @@ def test_any_name(backend, name):
     check(m, backend_type=backend)
 
 
-def body(nodes, inputs, outputs):
+def body(nodes, inputs, outputs, own_weights=True):
     def declare(items):
         return [helper.make_tensor_value_info(*item) for item in items]
 
-    weights = [numpy_helper.from_array(normal(8, 8, scale=0.3), "w")]
+    weights = [numpy_helper.from_array(normal(8, 8, scale=0.3), "w")] * own_weights
     return helper.make_graph(nodes, outputs[-1][0], declare(inputs), declare(outputs), weights)
 
 
-def branching():
+def branching(own_weights=True):
     m = Model()
+    w = "w" if own_weights else m.constant(normal(8, 8, scale=0.3))
     outer = m.MatMul(m.input(X), normal(8, 8))
     branches = {
         f"{key}_branch": body(
-            [helper.make_node("MatMul", [outer, "w"], ["p"]), helper.make_node(op, ["p"], [key])],
+            [helper.make_node("MatMul", [outer, w], ["p"]), helper.make_node(op, ["p"], [key])],
             [],
             [(key, TensorProto.FLOAT, X.shape)],
+            own_weights,
         )
         for key, op in (("then", "Abs"), ("else", "Relu"))
     }
@@ -119,7 +121,7 @@ def branching():
 
 
 def test_a_model_with_branches_can_be_compiled(tmp_path):
-    m = branching()
+    m = branching(own_weights=False)  # ONNX Runtime cannot write a subgraph's own weights.
     qnn_ep.compile_model(m.save(tmp_path / "m.onnx"), tmp_path / "ctx.onnx")
     assert_outputs(open_session(tmp_path / "ctx.onnx", allow_cpu=True), m.feed, reference(m))
 
