@@ -1,6 +1,8 @@
-"""The nodes that `fusions.masks` makes. They change values on HTP only."""
+"""The nodes that fusions make to keep values in half-precision range. Only HTP needs them."""
 
 from __future__ import annotations
+
+from math import log
 
 import numpy as np
 
@@ -26,3 +28,14 @@ def mask_product(b: Emitter, x: Tensor, mask: Tensor, *, whole: bool) -> Tensor:
     # A small fraction of a huge number is still huge, so the rest of the factor follows.
     rest = np.clip(np.abs(mask.value.astype(np.float64)) / HALF_MAX, 1, HALF_MAX)
     return saturate(b, b.emit(Op.ElementWiseMultiply, y, b.constant(rest, mask.dtype)))
+
+
+@builder("FlooredLog", domain=FUSED)
+def floored_log(b: Emitter, x: Tensor, *, floor: float, added: bool) -> Tensor:
+    """log(x + floor) or log(max(x, floor)), for a floor that half precision rounds away."""
+    guard = Op.ElementWiseAdd if added else Op.ElementWiseMaximum
+    y = b.emit(Op.ElementWiseLog, b.emit(guard, x, b.scalar(floor, like=x)))
+    if not b.target.is_htp:
+        return y
+    positive = b.emit(Op.ElementWiseGreater, x, b.scalar(0, like=x))
+    return b.emit(Op.ElementWiseSelect, positive, y, b.scalar(log(floor), like=x))

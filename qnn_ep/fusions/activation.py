@@ -73,3 +73,12 @@ def scaled_softmax(match: Match) -> list[SourceNode] | None:
         axis=match.root.attributes.get("axis", 1 if legacy else -1),
         with_later_axes=legacy,
     )
+
+
+@fusion(P("Log", OneOf(*(P(op, "x", "floor", name="raised") for op in ("Add", "Clip", "Max")))))
+def floored_log(match: Match) -> list[SourceNode] | None:
+    """As in a log spectrogram. If the floor rounds to zero, HTP gives -7.6 for silence."""
+    floor = match.number("floor", beside="x")
+    if floor is None or not 0 < floor < 2**-18:
+        return None
+    return match.fused("FlooredLog", "x", floor=floor, added=match.node("raised").op == "Add")

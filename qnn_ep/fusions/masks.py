@@ -53,6 +53,15 @@ def attention_mask(match: Match) -> list[SourceNode] | None:
     return _with_saturated(node, [name for name in names if _is_mask(match.graph.constant(name))])
 
 
+@fusion(*(Pattern(op, ...) for op in sorted(_COMPARISONS)))
+def mask_comparison(match: Match) -> list[SourceNode] | None:
+    """The other side may be a mask that was saturated, so both sides must be."""
+    graph, names = match.graph, list(match.root.inputs)
+    bounds = (graph.constant(name) for name in names if _is_float_constant(graph, name))
+    infinite = any(x is not None and x.size and float(abs(x).max()) >= _INFINITE for x in bounds)
+    return _with_saturated(match.root, names if infinite else [])
+
+
 @fusion(Pattern("ConstantOfShape", ...))
 def mask_fill(match: Match) -> list[SourceNode] | None:
     node = match.root

@@ -12,16 +12,18 @@ from qnn_ep.qnn.target import Target
 @graph_rule(
     when=on_htp,
     quirk="A float FullyConnected is wrong, or fails to finalize, when its result is reshaped to "
-    "[batch, rows, heads, width] with as many heads as the batch has items.",
+    "[batch, rows, heads, width] with as many heads as batch items or rows, or a tiny width.",
 )
-def heads_as_many_as_batch(graph: Graph, target: Target) -> Graph:
+def product_split_into_heads(graph: Graph, target: Target) -> Graph:
     """The product becomes a MatMul, which HTP does not merge with the Reshape."""
     readers = graph.readers()
 
     def is_misread(y: Tensor, rows: int) -> bool:
         shape = y.stored_shape
-        if len(shape) >= 4 and shape[-3] * shape[-2] == rows and y.size != rows * shape[-1]:
-            return True
+        if len(shape) >= 4 and y.size != rows * shape[-1]:
+            length, heads, width = shape[-3:]
+            if length * heads == rows or length == heads or width <= 4:
+                return True
         views = (node for node in readers[y] if node.op in (Op.Reshape, Op.Cast))
         return any(is_misread(node.output, rows) for node in views)
 

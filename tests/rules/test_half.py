@@ -89,3 +89,18 @@ def test_tiny_weights_are_declined():
     check_declined(
         single("MatMul", normal(2, 8, scale=1e4), normal(8, 4) * np.float32(1e-7)), "underflows"
     )
+
+
+@pytest.mark.parametrize("op", ["Add", "Clip", "Max"])
+def test_a_tiny_floor_under_a_logarithm(backend, op):
+    m = Model()
+    m.Log(m.node(op, m.input(np.float32([0, 2**-20, 2**-10, 0.5, 300])), 1e-10))
+    check(m, backend_type=backend)
+
+
+def test_a_constant_mask_still_equals_its_fill_value():
+    m = Model()
+    bias = m.Where(np.tril(np.ones((4, 4), bool), -1), 0.0, -np.inf)
+    weights = m.Softmax(m.Add(m.input(normal(4, 4)), bias))
+    m.Where(m.Equal(m.ReduceMax(bias, [1]), -np.inf), 0.0, weights)
+    check(m)

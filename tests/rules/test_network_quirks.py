@@ -88,7 +88,7 @@ WRONG = [
     ("edge_pad", "htp", single("Pad", normal(1, 8, 40), [0, 0, 5, 0, 0, 6], mode="edge")),
     ("pad_at_end_of_last_axis", "htp", single("Pad", normal(2, 2), [0, 0, 1, 2], 2.0)),
     ("log_softmax_of_one", "htp", single("LogSoftmax", normal(4, 1, scale=8))),
-    ("heads_as_many_as_batch", "htp", heads(4, 4, 20)),
+    ("product_split_into_heads", "htp", heads(4, 4, 20)),
     ("reflect_pad", "cpu", single("Pad", normal(5), [2, 0], mode="reflect")),
     (
         "resize_to_one",
