@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
-from qnn_ep.lowering.maths import lp_norm, multiply, reduced, require_float, resized
+from qnn_ep.lowering.maths import (
+    SMALLEST_NORMAL_HALF,
+    at_least,
+    divide,
+    lp_norm,
+    multiply,
+    padded_on,
+    power,
+    reduced,
+    require_float,
+    resized,
+    total,
+)
 from qnn_ep.lowering.taps import gather_taps, weighted_taps
 from qnn_ep.lowering.window import Window
 from qnn_ep.qnn.ops import OpDef
 from qnn_ep.qnn.tensor import FLOAT32, Array
+
+_AMBIGUOUS_PADDING = "SAME padding with a dilation, or with windows that stop short of the end"
+_FEW_TAPS = 8
 
 
 def _window(
@@ -37,9 +52,6 @@ def _window(
             skipped = size - 1 - win.positions(axis)[-1, -1]
             require(win.dilations[axis] == 1 and skipped <= 0, _AMBIGUOUS_PADDING)
     return win
-
-
-_AMBIGUOUS_PADDING = "SAME padding with a dilation, or with windows that stop short of the end"
 
 
 def _pool(b: Emitter, op: OpDef, x: Tensor, win: Window, **params: Any) -> Tensor:
@@ -126,11 +138,26 @@ def lp_pool(b: Emitter, x: Tensor, *, p: int = 2, **attributes: Any) -> Tensor:
     require(p > 0, "p must be positive")
     win = _window(x, **attributes)
     for axis, count in enumerate(win.output):
+        if win.kernel[axis] <= _FEW_TAPS:
+            x = _lp_of_slices(b, x, win, axis, p)
+            continue
         taps = gather_taps(b, x, 2 + axis, win.positions(axis).clip(0, win.sizes[axis] - 1))
         if not (inside := win.inside(axis)).all():
             taps = multiply(b, taps, inside[..., None])
         x = b.reshape(lp_norm(b, taps, 2, p), resized(x.shape, 2 + axis, count))
     return x
+
+
+def _lp_of_slices(b: Emitter, x: Tensor, win: Window, axis: int, p: int) -> Tensor:
+    """As `lp_norm`, with one slice for each tap. HTP is very slow to reduce a short axis."""
+    before, after = win.reached_pads()[axis]
+    sizes = b.emit(Op.ElementWiseAbs, b.reshape(x, (-1, *x.shape[2:])))
+    sizes, positions = padded_on(b, sizes, 1 + axis, before, after), win.positions(axis) + before
+    taps = [b.slice(sizes, 1 + axis, at[0], at[-1] + 1, win.strides[axis]) for at in positions.T]
+    peak = at_least(b, reduce(partial(b.emit, Op.ElementWiseMaximum), taps), SMALLEST_NORMAL_HALF)
+    summed = total(b, (power(b, divide(b, tap, peak), p) for tap in taps))
+    y = multiply(b, power(b, summed, 1 / p), peak)
+    return b.reshape(y, resized(x.shape, 2 + axis, win.output[axis]))
 
 
 def _globally(b: Emitter, op: OpDef, x: Tensor) -> Tensor:

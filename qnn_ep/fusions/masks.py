@@ -23,7 +23,7 @@ _MOVES = frozenset({
     "Trilu", "Unsqueeze", "Where",
 })  # fmt: skip
 # A huge operand leaves these as a huge result, or not at all.
-_CARRIERS = _MOVES | {"Add", "Max", "Min", "Sub", "Sum"}
+_CARRIERS = _MOVES | {"Add", "CastLike", "Max", "Min", "Sub", "Sum"}
 _SATURATING = frozenset({"Exp", "Sigmoid", "Softmax", "Tanh"})
 _COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 # The input that is added to the scores.
@@ -136,12 +136,17 @@ def _absorbs(graph: SourceGraph, node: SourceNode, name: str) -> bool:
         return bound is not None and bool(np.all((abs(bound) <= 1e4) | (abs(bound) >= _INFINITE)))
     if node.op == "Cast":
         return bool(DTYPES.get(node.attributes["to"]) == np.bool_)
+    if node.op == "CastLike":
+        return node.inputs[0] != name  # Only its type is read.
     return node.op in _SATURATING or node.op in ("Shape", "Size")
 
 
 def _carries(graph: SourceGraph, node: SourceNode, name: str) -> bool:
     if node.op == "Cast":
         return node.attributes["to"] in DTYPES and DTYPES[node.attributes["to"]].kind == "f"
+    if node.op == "CastLike":
+        dtype = graph.values[node.outputs[0]].dtype
+        return dtype is not None and dtype.kind == "f"
     if node.op in ("Mul", "Div") and (factor := _other_operand(graph, node, name)) is not None:
         sizes = np.abs(factor[factor != 0])
         moderate = bool(np.all((sizes >= 2**-6) & (sizes <= 2**6)))
@@ -152,7 +157,10 @@ def _carries(graph: SourceGraph, node: SourceNode, name: str) -> bool:
 
 
 def _other_operand(graph: SourceGraph, node: SourceNode, name: str) -> Array | None:
-    constant = graph.constant(node.inputs[node.inputs[0] == name])
+    other = node.inputs[node.inputs[0] == name]
+    if (cast := graph.producers.get(other)) and cast.op == "CastLike":
+        other = cast.inputs[0] if _carries(graph, cast, other) else other
+    constant = graph.constant(other)
     return None if constant is None else constant.astype(np.float64)
 
 

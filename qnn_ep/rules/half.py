@@ -61,6 +61,7 @@ def constants_fit_half_precision(b: Emitter, node: Node) -> Sequence[Tensor] | N
             return _equals_infinity(b, node, x)
         harmless = (
             node.op in _ORDERINGS
+            or (node.op is Op.ElementWiseAdd and _is_sum_of_masks(x))
             or (node.op is Op.ElementWiseMaximum and high <= HALF_MAX)
             or (node.op is Op.ElementWiseMinimum and low >= -HALF_MAX)
         )
@@ -69,6 +70,12 @@ def constants_fit_half_precision(b: Emitter, node: Node) -> Sequence[Tensor] | N
         inputs = [_clamped(b, other) if compares or other is x else other for other in node.inputs]
         return b.emit_into(node.op, inputs, node.outputs, **node.params)
     return None
+
+
+def _is_sum_of_masks(x: Tensor) -> bool:
+    """Masks that were brought into range pass it again when they are added at build time."""
+    counts = x.value[np.abs(x.value) > HALF_MAX] / -HALF_MAX
+    return bool(np.isin(counts, (2, 3, 4)).all())
 
 
 def _beyond_range(value: float) -> str:
