@@ -109,7 +109,7 @@ def split_heads(graph: Graph, legalizer: Legalizer) -> Graph:
             return None
         product, chain = found
         queries, keys = product.inputs
-        if not product.params.get("transpose_in1"):
+        if not product.params.get("transpose_in1") or product.output.shape[:3] != y.shape[:3]:
             return None
         scores = [
             b.remake(product, pair, product.output.like((tokens, keys.shape[2])))
