@@ -18,7 +18,7 @@ from qnn_ep.qnn.target import BACKEND_KINDS
 from qnn_ep.resources import is_arm64, library_name
 
 OLDEST_API = (2, 27)  # The last that native/abi/qnn_abi.h declares slots of.
-# The emulator of SDK 2.47 hangs, or miscomputes, when two graphs run at once. That of 2.51 does not.
+# The emulator of SDK 2.47 hangs or miscomputes when two graphs run at once; that of 2.51 does not.
 _PARALLEL_EMULATOR = (5, 51)
 LOG = logging.getLogger("qnn_ep.backend")
 # Refusals and failures carry the backend's words already, so the log is silent unless asked for.
