@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from qnn_ep import _native
+from qnn_ep.qnn.tensor import Array
 from qnn_ep.source import SourceGraph
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, Path, np.dtype, np.generic, range)
@@ -32,10 +33,10 @@ def fingerprint(*parts: object) -> str:
 
 
 @functools.cache
-def package_state() -> tuple[Any, ...]:
+def package_state() -> str:
     """The version, and the files themselves, which change without it in a checkout."""
-    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(_native.__file__)]
-    return _native.VERSION, [file_state(file) for file in files]
+    files = [*Path(__file__).parents[1].rglob("*.py"), Path(_native.__file__)]
+    return repr((_native.VERSION, sorted(map(file_state, files))))
 
 
 def file_state(path: str | os.PathLike[str]) -> tuple[int, int]:
@@ -53,7 +54,7 @@ class _Digest:
             self._text(item)
         elif isinstance(item, np.ndarray) and item.dtype != object:
             self._text((item.dtype, item.shape))
-            self.hash.update(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
+            self._bytes(item)
         elif isinstance(item, SourceGraph):
             self._graph(item)
         elif isinstance(item, tuple | list):
@@ -71,14 +72,17 @@ class _Digest:
 
     def _graph(self, graph: SourceGraph) -> None:
         self._text((graph.inputs, graph.outputs, sorted(graph.opsets.items()), graph.is_subgraph))
-        for n in graph.nodes:
-            self._text(
-                (n.op, n.domain, n.version, n.name, n.provider, n.inputs, n.outputs, n.reads)
-            )
-            self.add(sorted(n.attributes.items()))
-        for value in graph.values.values():
-            self._text((value.name, value.element_type, value.shape, value.is_constant))
-            self.add(value.array)
+        nodes, values = graph.nodes, graph.values.values()
+        self._text([(n.op, n.domain, n.version, n.name, n.provider) for n in nodes])
+        self._text([(n.inputs, n.outputs, n.implicit_inputs, list(n.attributes)) for n in nodes])
+        self._text([(v.name, v.element_type, v.shape, v.data is None) for v in values])
+        self.add([attribute for node in nodes for attribute in node.attributes.values()])
+        for value in values:
+            if value.data is not None:
+                self._bytes(np.asarray(value.array))
+
+    def _bytes(self, array: Array) -> None:
+        self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def _contents(item: Any) -> object:

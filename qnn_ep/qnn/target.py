@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-BACKEND_KINDS = {2: "saver", 3: "cpu", 4: "gpu", 6: "htp"}
+BACKEND_KINDS = {2: "saver", 3: "cpu", 6: "htp"}
+BACKEND_IDS = {kind: number for number, kind in BACKEND_KINDS.items()}
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qnn_ep.errors import InputError, QnnWarning
+from qnn_ep.qnn.target import BACKEND_IDS
 from qnn_ep.saver import native
-from qnn_ep.saver.trace import BACKEND_IDS
 
 # Re-entrant, because collecting garbage may close a session at any point.
 lock = threading.RLock()

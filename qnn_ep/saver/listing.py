@@ -5,8 +5,9 @@ from __future__ import annotations
 import struct
 
 from qnn_ep.qnn.status import status_name
+from qnn_ep.qnn.target import BACKEND_IDS
 from qnn_ep.saver import values
-from qnn_ep.saver.trace import BACKEND_IDS, CREATORS, Call, Config, Op, Param, Tensor, Trace
+from qnn_ep.saver.trace import CREATORS, Call, Config, Op, Param, Tensor, Trace
 from qnn_ep.socs import soc_name
 
 _VALUES_SHOWN = 12

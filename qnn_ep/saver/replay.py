@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from qnn_ep import resources, socs
 from qnn_ep.errors import InputError
 from qnn_ep.files import atomic_write
+from qnn_ep.qnn.target import BACKEND_KINDS
 from qnn_ep.runtime.discovery import find_backend
 from qnn_ep.saver import native, qualcomm, values
 from qnn_ep.saver.engine import compile_program, run_engine
 from qnn_ep.saver.outcome import Outcome
 from qnn_ep.saver.reader import dump_folder, read_trace
 from qnn_ep.saver.render import render
-from qnn_ep.saver.trace import BACKEND_KINDS, C_FILE, TRACE_FILE, Trace
+from qnn_ep.saver.trace import C_FILE, TRACE_FILE, Trace
 
 Arrays = dict[str, NDArray[Any]]
 

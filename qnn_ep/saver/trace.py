@@ -13,9 +13,6 @@ TRACE_FILE = "trace.jsonl"
 PARAMS_FILE = "params.bin"
 C_FILE = "saver_output.c"
 
-BACKEND_KINDS = {2: "saver", 3: "cpu", 6: "htp"}
-BACKEND_IDS = {kind: number for number, kind in BACKEND_KINDS.items()}
-
 # For each kind of handle, the functions that create one.
 CREATORS = {
     "log": ("logCreate",),
