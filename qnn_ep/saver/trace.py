@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
+from qnn_ep.qnn.target import BACKEND_KINDS
+
 FORMAT = "qnn-ep-trace"
 VERSION = 1
 TRACE_FILE = "trace.jsonl"
