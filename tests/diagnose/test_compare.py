@@ -9,7 +9,6 @@ from support import Model, command, normal, open_session
 
 import qnn_ep
 from qnn_ep.arrays import sqnr
-from qnn_ep.passes import pipeline
 from qnn_ep.planner import assemble
 from qnn_ep.reference import cpu_session
 
@@ -100,8 +99,10 @@ def test_layers_that_go_wrong_only_together_are_found(length, monkeypatch, tmp_p
     """A pass of ours is made to miscompile a run of ops, as a bad fusion would."""
     run = [qnn_ep.Op.Sigmoid, qnn_ep.Op.ElementWiseNeg, qnn_ep.Op.Tanh][-length:]
 
+    optimize = assemble.optimize
+
     def miscompile(graph, *arguments, **keywords):
-        graph = pipeline.optimize(graph, *arguments, **keywords)
+        graph = optimize(graph, *arguments, **keywords)
         nodes = list(graph.nodes)
         for end in range(length, len(nodes) + 1):
             if [node.op for node in nodes[end - length : end]] == run:
