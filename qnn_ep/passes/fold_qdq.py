@@ -78,7 +78,7 @@ def _in_float(graph: Graph, legalizer: Legalizer) -> Graph:
 class _Folding:
     """Works back from each Quantize, and from each op that turns floats into flags or indices.
 
-    As a `last_resort` it tabulates any function, and spends no wide weights on exactness.
+    As a `last_resort` it tabulates any function, computes in 16 bits, and keeps weights in 8.
     """
 
     def __init__(self, graph: Graph, legalizer: Legalizer, last_resort: bool) -> None:
@@ -228,7 +228,7 @@ class _Folding:
             raise StaysFloat(f"{node.op.name} does not read quantized values")
         if node.op is Op.Batchnorm and y.rank == 4 and all(p.is_constant for p in node.inputs[1:]):
             node = as_convolution(b, node, self._stored(node.inputs[0]))
-        inputs = self._operands(node, grid.is_wide)
+        inputs = self._operands(node, grid.is_wide or self._last_resort)
         inner = grid.widened() if Grid.of(inputs[0]).is_wide else grid
         result = b.emit_into(node.op, inputs, [inner.tensor(y.shape)], **node.params)[0]
         return convert(b, result, grid)

@@ -97,7 +97,8 @@ class Tensor:
     def stored_shape(self) -> Shape:
         """The shape in the backend, which has no scalars and at most five axes."""
         if self.rank > MAX_RANK:
-            return (prod(self.shape[: 1 - MAX_RANK]), *self.shape[1 - MAX_RANK :])
+            # Four: HTP's compiler moves ops across a Reshape from five axes, and then lacks them.
+            return (prod(self.shape[:-3]), *self.shape[-3:])
         return self.shape or (1,)
 
     def like(self, shape: Shape | None = None) -> Tensor:

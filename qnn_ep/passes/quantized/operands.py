@@ -32,6 +32,7 @@ from qnn_ep.qnn.tensor import INT32, Tensor
 
 # Up to this many multiplications, a product costs about the same with 8- and 16-bit weights.
 _CHEAP_PRODUCT = 1 << 20
+_TINY_PRODUCT = 1 << 12  # The same, where the activations must be widened too.
 _MAX_BIAS = 2.0**28
 
 
@@ -65,7 +66,8 @@ def product_operands(b: Emitter, node: Node, inputs: list[Tensor], needs: Needs)
         raise StaysFloat("only a constant vector can be the bias of a quantized product")
     wide, wide_weights = needs.wide or grid.is_wide, needs.wide_weights
     # HTP rounds 8-bit weights afresh if they lie more than 127 steps from their zero point.
-    exact = wide and wide_weights and needs.exact and _multiplications(node) <= _CHEAP_PRODUCT
+    cheap = _multiplications(node) <= (_CHEAP_PRODUCT if wide else _TINY_PRODUCT)
+    exact = wide_weights and needs.exact and cheap and (wide or w.is_constant)
     if not w.is_constant:
         w = _live_weights(b, w, exact, wide_weights)
     elif narrow := _narrow_weights(w, axis, exact):
