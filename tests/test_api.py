@@ -86,8 +86,12 @@ def test_a_bad_option_that_onnxruntime_swallows_is_still_a_warning():
 
 
 def test_disabled_fallback_names_the_node_and_the_reason():
-    with pytest.raises(qnn_ep.BackendError, match=r"Binarizer 'odd one'.*no builder"):
-        check(single("Binarizer", X, name="odd one", domain="ai.onnx.ml"))
+    with pytest.raises(qnn_ep.BackendError, match=r"LinearRegressor 'odd one'.*no builder"):
+        check(
+            single(
+                "LinearRegressor", X, name="odd one", domain="ai.onnx.ml", coefficients=[1.0] * 8
+            )
+        )
 
 
 @pytest.mark.parametrize(

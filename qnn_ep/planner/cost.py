@@ -26,7 +26,8 @@ _DECIDES_A_SHAPE = "it is cheap, and in half precision its rounding could change
 
 def better_on_cpu(lowering: Lowering, groups: Sequence[Sequence[Lowered]]) -> dict[Lowered, str]:
     """Each connected piece of a group is judged by itself."""
-    graph, reasons = lowering.graph, {}
+    graph = lowering.graph
+    reasons: dict[Lowered, str] = {}
     deciding = _ancestors(graph, lowering.shape_operands)
     for piece in (piece for group in groups for piece in _pieces(group)):
         if any(map(_has_product, piece)):

@@ -40,11 +40,11 @@ def test_run_reads_inputs_and_saves_outputs(model, tmp_path):
 
 def test_run_names_cpu_nodes_as_text_and_exits_1_when_its_check_fails(tmp_path):
     m = Model()
-    m.Binarizer(m.input(X), domain="ai.onnx.ml", name="[bold]\x1b[2J")
+    m.LinearRegressor(m.input(X), coefficients=[1.0] * 8, domain="ai.onnx.ml", name="[bold]\x1b[2J")
     m.Conv(m.input(normal(1, 3, 8, 8)), normal(4, 3, 3, 3))
     done = command("run", m.save(tmp_path / "m.onnx"), "--min-sqnr", "200")
     assert done.returncode == 1
-    assert r"Binarizer '[bold]\x1b[2J': there is no builder" in done.stdout
+    assert r"LinearRegressor '[bold]\x1b[2J': there is no builder" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def body(nodes, inputs, outputs, own_weights=True):
 
 def branching(own_weights=True):
     m = Model()
-    w = "w" if own_weights else m.constant(normal(8, 8, scale=0.3))
+    w = "w" if own_weights else m.input(normal(8, 8, scale=0.3))
     outer = m.MatMul(m.input(X), normal(8, 8))
     branches = {
         f"{key}_branch": body(
@@ -121,7 +121,7 @@ def branching(own_weights=True):
 
 
 def test_a_model_with_branches_can_be_compiled(tmp_path):
-    m = branching(own_weights=False)  # ONNX Runtime cannot write a subgraph's own weights.
+    m = branching(own_weights=False)  # ONNX Runtime cannot write weights that a branch reads.
     qnn_ep.compile_model(m.save(tmp_path / "m.onnx"), tmp_path / "ctx.onnx")
     assert_outputs(open_session(tmp_path / "ctx.onnx", allow_cpu=True), m.feed, reference(m))
 
