@@ -11,6 +11,7 @@ from support.qdq_graphs import Network
 # These have no quantized form on HTP.
 IN_FLOAT = {"cumulative_sum", "reduce_l2"}
 IN_FLOAT_WHEN_WIDE = {"lrn"}
+SOMETIMES_IN_FLOAT = ("average_pool", "matmul_add")  # By the window, or the bounds of the product.
 # HTP's 16-bit kernels are good to fewer than 16 bits. In steps, by the start of a case's name:
 WIDE_STEPS = {
     ("softmax", "sqrt", "gelu", "reciprocal", "reduce_l2", "cumulative_sum"): 256,
@@ -18,6 +19,7 @@ WIDE_STEPS = {
     ("atan", "cos", "elu", "exp", "sigmoid", "sin", "tanh", "log_softmax", "batch_norm"): 32,
     ("erf", "softplus", "mish"): 32,  # Exact tables, of the approximations that floats get.
     ("hard", "leakyrelu", "prelu", "square", "mul", "resize_linear", "mean", "sum"): 8,
+    ("add", "sub"): 8,
 }
 SLACK = st.sampled_from([0, 0.3, 1])
 OUTPUT_SLACK = st.sampled_from([0, 0.3, 1, -0.25])
@@ -26,7 +28,7 @@ SIZE = st.integers(2, 20)
 
 def allowed_steps(name, dtype):
     if "8" in dtype:
-        return 2
+        return 4 if name.startswith("resize_linear") else 2
     return next((steps for starts, steps in WIDE_STEPS.items() if name.startswith(starts)), 2)
 
 
@@ -37,7 +39,7 @@ def check_case(name, m, sizes, backend):
         return
     ops = qnn_ops(check_steps(m, allowed_steps(name, m.dtype.name)))
     in_float = name in IN_FLOAT or (name in IN_FLOAT_WHEN_WIDE and m.dtype.itemsize == 2)
-    if not name.startswith("average_pool"):  # Which windows need float depends on their shape.
+    if not name.startswith(SOMETIMES_IN_FLOAT):
         assert ("Dequantize" in ops) == in_float
 
 

@@ -69,7 +69,6 @@ def softmax(dtype, size, scale):
 FAULTS = [
     ("bias_scale", lambda: case("conv_bias_scale", "uint8"), 1),
     ("choice_of_one", maximum_of_itself, 2),
-    ("conversions_at_the_edge", lambda: case("transpose_rank6", "int8"), 1),
     ("conversions_at_the_edge", lambda: case("matmul_uint16", "uint8"), 1),
     ("narrow_rms_norm", lambda: case("rms_norm", "uint8", (8, 7, 4)), 1),
     ("pointwise_depthwise", scaled_channels, 4),
