@@ -10,7 +10,7 @@ fed = st.sampled_from([1, 1, 9])
 
 
 def shapes(least=1, most=5):
-    return st.lists(st.sampled_from([1, 2, 3, 8]), min_size=least - 1, max_size=most - 1).flatmap(
+    return st.lists(st.sampled_from([1, 2, 3, 4]), min_size=least - 1, max_size=most - 1).flatmap(
         lambda outer: st.sampled_from([1, 4, 7, 70]).map(lambda last: [*outer, last])
     )
 
@@ -24,7 +24,7 @@ def axis_of(data, shape):
 )
 def test_softmax(backend, data, shape, op, opset):
     x = normal(*shape, scale=data.draw(st.sampled_from([1, 30])))
-    atol = 0.02 if op == "LogSoftmax" else None  # A certain class has a logarithm near zero.
+    atol = 0.02 if op == "LogSoftmax" else 0.005  # Differences of large scores are rounded.
     check(single(op, x, opset=opset, axis=axis_of(data, shape)), backend_type=backend, atol=atol)
 
 

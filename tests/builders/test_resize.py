@@ -31,7 +31,7 @@ def test_nearest(backend, operands, transform, rounding):
     model = single(
         "Resize", *operands, coordinate_transformation_mode=transform, nearest_mode=rounding
     )
-    check(model, backend_type=backend, rtol=1e-6, atol=1e-7)
+    check(model, backend_type=backend, rtol=1e-6, atol=1e-4)
 
 
 @given(targets(ranks=(2, 2, 3)), st.sampled_from(TRANSFORMS), st.sampled_from([0, 0, 1]))

@@ -30,6 +30,14 @@ def heads(batch, rows, width):
     return m
 
 
+def merged_heads(batch, rows, width):
+    m = Model()
+    weights, values = normal(batch, batch, rows, rows), normal(batch, batch, rows, width)
+    y = m.Transpose(m.MatMul(m.input(weights), m.input(values)), perm=[0, 2, 1, 3])
+    m.MatMul(m.Reshape(y, [batch, rows, -1]), normal(batch * width, 40))
+    return m
+
+
 def depthwise_in_8_bits():
     m, zero = Model(), np.uint8(128)
     w = m.DequantizeLinear(np.rint(normal(3, 1, 2, 2) * 25).astype("i1"), 0.02, np.int8(0))
@@ -89,6 +97,7 @@ WRONG = [
     ("pad_at_end_of_last_axis", "htp", single("Pad", normal(2, 2), [0, 0, 1, 2], 2.0)),
     ("log_softmax_of_one", "htp", single("LogSoftmax", normal(4, 1, scale=8))),
     ("product_split_into_heads", "htp", heads(4, 4, 20)),
+    ("product_split_into_heads", "htp", merged_heads(4, 1, 32)),
     ("reflect_pad", "cpu", single("Pad", normal(5), [2, 0], mode="reflect")),
     (
         "resize_to_one",
@@ -132,3 +141,12 @@ def test_narrow_depthwise():
 @pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
 def test_pools_that_would_crash(op, kernel, stride):
     check(pool(op, (1, 3, 22, 16), kernel, stride))
+
+
+def test_run_time_norm_parameters(cpu_backend):
+    """Without the workaround, the process dies."""
+    operands = normal(1, 1, 256), normal(1), normal(1, seed=1)
+    check(single("InstanceNormalization", *operands, inputs=3), backend_type="cpu")
+    operands = normal(2, 3, 5), normal(3, 5), normal(3, 5, seed=1)
+    model = single("LayerNormalization", *operands, inputs=3, axis=1, epsilon=0.1, outputs=3)
+    check(model, backend_type="cpu")
