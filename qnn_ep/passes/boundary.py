@@ -21,7 +21,6 @@ def add_boundary(graph: Graph, declared: Mapping[str, Tensor], legalizer: Legali
 
     Unread inputs are dropped, and so are constant outputs that the backend cannot hand out.
     """
-    graph = legalizer.finish(graph)
     nodes = list(graph.nodes)
     origins = {y: node.origin for node in nodes for y in node.outputs}
     unclaimed = set(origins)
@@ -46,7 +45,7 @@ def add_boundary(graph: Graph, declared: Mapping[str, Tensor], legalizer: Legali
             cast = _cast(_outside(x, x.dtype), x, read.pop(x), legalizer)
             inputs[name] = cast.inputs[0] if cast else x
             casts += [cast] if cast else []
-    return Graph(inputs, outputs, [*casts, *nodes])
+    return legalizer.finish(Graph(inputs, outputs, [*casts, *nodes]))
 
 
 def _survives(y: Tensor) -> bool:

@@ -12,7 +12,7 @@ from qnn_ep.passes.legalize import graph_rule, is_plain, on_cpu, on_htp, rule
 from qnn_ep.passes.rewrite import rewrite
 from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.target import Target
-from qnn_ep.qnn.tensor import BOOL, FLOAT16, FLOAT32, HALF_MAX, INT32, DType
+from qnn_ep.qnn.tensor import BOOL, FLOAT16, FLOAT32, HALF_MAX, INT32, MAX_RANK, DType
 
 # HTP's compiler drops these where they change nothing, which makes other nodes neighbours.
 MAY_VANISH = (Op.Cast, Op.Reshape, Op.Transpose)
@@ -137,8 +137,22 @@ def cast_round_trip(graph: Graph, target: Target) -> Graph:
     def step(b: Emitter, node: Node) -> Sequence[Tensor] | None:
         if node.op is not Op.Cast or node.inputs[0] not in truncated or not node.output.is_float:
             return None
-        x = node.inputs[0]
-        kept = b.emit(Op.ElementWiseMaximum, x, b.constant(-(2**31), INT32))
-        return b.emit_into(Op.Cast, [kept], node.outputs)
+        return b.emit_into(Op.Cast, [_recomputed(b, node.inputs[0])], node.outputs)
 
     return rewrite(graph, target, step) if truncated else graph
+
+
+@graph_rule(when=on_htp, quirk="A Reshape from five axes to five rounds integers to float32.")
+def integer_reshape(graph: Graph, target: Target) -> Graph:
+    def step(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+        x, y = node.inputs[0], node.output
+        if node.op is not Op.Reshape or not is_integer(x) or not x.rank == y.rank == MAX_RANK:
+            return None
+        return b.emit_into(Op.Reshape, [_recomputed(b, b.reshape(x, (-1,)))], [y])
+
+    return rewrite(graph, target, step)
+
+
+def _recomputed(b: Emitter, x: Tensor) -> Tensor:
+    """The same integers, out of an op that HTP's compiler does not remove."""
+    return b.emit(Op.ElementWiseMaximum, x, b.constant(-(2**31), INT32))

@@ -64,12 +64,13 @@ def long_gather_elements(b: Emitter, node: Node) -> Tensor | None:
 
 @rule(
     Op.Argmax, Op.Argmin, when=on_htp,
-    quirk="Argmax rounds integers to float32, and on a long axis it gives a wrong position.",
+    quirk="Argmax rounds integers to float32, and on a long axis it gives a wrong position. "
+    "So does Argmin on an axis of 2.",
 )  # fmt: skip
 def arg_extreme(b: Emitter, node: Node) -> Tensor | None:
     c, x, axis, y = Calc(b), node.inputs[0], node.params["axis"], node.output
     size = x.shape[axis]
-    if size <= _SHORT_INDEX and not is_integer(x):
+    if size <= _SHORT_INDEX and not is_integer(x) and (node.op, size) != (Op.Argmin, 2):
         return None
     extreme = c.reduce(Op.ReduceMax if node.op is Op.Argmax else Op.ReduceMin, x, axis)
     candidates = c.where(c.equal(x, extreme), c.iota(size, x.rank - 1 - axis), size - 1)

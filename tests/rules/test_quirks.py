@@ -55,6 +55,7 @@ LARGE = integers(4, 64, bits=29)
 ON_HTP = [
     ("arg_extreme", single("ArgMax", 2**30 + indices(5, 4, 8).astype("i4"), axis=1)),
     ("arg_extreme", single("ArgMax", np.minimum(normal(2, 70000), 3), axis=1)),
+    ("arg_extreme", single("ArgMin", np.round(np.abs(normal(300, 2))), axis=1)),
     ("atan_overflow", single("Atan", floats(-40000, 1, 60000))),
     ("cast_round_trip", cast_round_trip()),
     ("cast_to_bool", single("Cast", floats(-2, -0.25, 0, 0.5, 3), to=9)),
@@ -71,6 +72,7 @@ ON_HTP = [
     ("gather_of_short_rows", single("Gather", integers(18, 2), indices(18, 300), inputs=2)),
     ("gather_of_short_rows", single("Gather", integers(3, 18, 8), indices(18, 300), axis=1)),
     ("infinity_by_sign", single("IsInf", np.array([np.inf, -np.inf], "f2"), detect_positive=0)),
+    ("integer_reshape", single("Reshape", LARGE.reshape(2, 2, 4, 4, 4), [4, 4, 4, 2, 2])),
     ("integer_scatter", single("ScatterND", LARGE, [[2], [2]], LARGE[:2], reduction="add")),
     ("integer_sum", single("ReduceSum", integers(32, 8, bits=28), [1])),
     ("large_angles", single("Sin", np.arange(100, dtype="f4"))),
