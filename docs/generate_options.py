@@ -1,5 +1,7 @@
 """Writes docs/options.md from the option table: python docs/generate_options.py"""
 
+# ruff: noqa: E501 - the rows of a table cannot be wrapped.
+
 from __future__ import annotations
 
 import textwrap
