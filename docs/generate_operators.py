@@ -31,7 +31,7 @@ A node is computed by the backend, or it is declined with a reason and the CPU p
 | Integers of 8 and 16 bits | Exact. They wrap around as on the CPU provider. |
 | Wider integers | Computed in int32, and exact while every value is within ±(2^31 - 1) and no unsigned one goes below 0. A constant beyond int32 is declined, and such an input is an error. Beyond it HTP saturates, which is an error where it shows in an int64 output, and the CPU backend wraps. Arithmetic on shapes and constants is done beforehand, in the full width. |
 | Other types | Strings, bfloat16, 8-bit floats, sequences and optionals are declined. |
-| Rank | Any, for elementwise operators, reductions, indexing and rearranging. Axes are merged to fit QNN's five. |
+| Rank | Any, for elementwise operators, reductions, indexing and rearranging. Axes are merged to fit QNN's five. HTP fails to compile a few graphs whose inputs or outputs have exactly five; those nodes are declined. |
 | Indices | They may be negative. A constant one that is out of range is declined. One that is out of range at run time is not always an error, as it is on the CPU provider. |
 
 ## Supported
