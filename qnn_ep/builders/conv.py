@@ -34,6 +34,10 @@ def conv(
     _check_operands(x, w)
     require(x.shape[1] == w.shape[1] * group, "the weights do not fit the input's channels")
     win = Window.resolve(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    if auto_pad.startswith("SAME"):
+        # There ONNX Runtime's CPU provider departs from ONNX, so no answer is safe.
+        skipped = max(size - 1 - win.positions(i)[-1, -1] for i, size in enumerate(win.sizes))
+        require(skipped < 2, "SAME padding with windows that stop short of the end")
     if x.rank == 3:
         y = _convolve(b, b.unsqueeze(x, 2), b.unsqueeze(w, 2), bias, win.with_unit_height(), group)
         return b.squeeze(y, 2)

@@ -16,7 +16,6 @@ from qnn_ep.lowering.maths import (
     divide,
     lp_norm,
     multiply,
-    padded_on,
     power,
     reduced,
     require_float,
@@ -66,8 +65,10 @@ def _pool(b: Emitter, op: OpDef, x: Tensor, win: Window, **params: Any) -> Tenso
             return [d if a is None else values[a] for a, d in zip(axes, defaults, strict=True)]
 
         sizes = of(win.output, *image.shape[1:3])
-        if of(win.kernel, 1, 1) == [1, 1] and of(win.strides, 1, 1) == [1, 1]:
-            return image
+        if of(win.kernel, 1, 1) == [1, 1]:
+            steps = 1, *of(win.strides, 1, 1), 1
+            ranges = [range(0, n, step) for n, step in zip(image.shape, steps, strict=True)]
+            return b.select_ranges(image, ranges)
         return b.emit(
             op,
             image,
@@ -139,7 +140,7 @@ def lp_pool(b: Emitter, x: Tensor, *, p: int = 2, **attributes: Any) -> Tensor:
     win = _window(x, **attributes)
     for axis, count in enumerate(win.output):
         if win.kernel[axis] <= _FEW_TAPS:
-            x = _lp_of_slices(b, x, win, axis, p)
+            x = _lp_of_few_taps(b, x, win, axis, p)
             continue
         taps = gather_taps(b, x, 2 + axis, win.positions(axis).clip(0, win.sizes[axis] - 1))
         if not (inside := win.inside(axis)).all():
@@ -148,12 +149,13 @@ def lp_pool(b: Emitter, x: Tensor, *, p: int = 2, **attributes: Any) -> Tensor:
     return x
 
 
-def _lp_of_slices(b: Emitter, x: Tensor, win: Window, axis: int, p: int) -> Tensor:
-    """As `lp_norm`, with one slice for each tap. HTP is very slow to reduce a short axis."""
-    before, after = win.reached_pads()[axis]
-    sizes = b.emit(Op.ElementWiseAbs, b.reshape(x, (-1, *x.shape[2:])))
-    sizes, positions = padded_on(b, sizes, 1 + axis, before, after), win.positions(axis) + before
-    taps = [b.slice(sizes, 1 + axis, at[0], at[-1] + 1, win.strides[axis]) for at in positions.T]
+def _lp_of_few_taps(b: Emitter, x: Tensor, win: Window, axis: int, p: int) -> Tensor:
+    """As `lp_norm`, with one tensor for each tap. HTP is very slow to reduce a short axis."""
+    sizes, taps = b.emit(Op.ElementWiseAbs, b.reshape(x, (-1, *x.shape[2:]))), []
+    for at, inside in zip(win.positions(axis).T, win.inside(axis).T, strict=True):
+        tap = b.take(sizes, at.clip(0, win.sizes[axis] - 1), 1 + axis)
+        mask = inside.reshape(resized([1] * tap.rank, 1 + axis, -1))
+        taps.append(tap if inside.all() else multiply(b, tap, mask))
     peak = at_least(b, reduce(partial(b.emit, Op.ElementWiseMaximum), taps), SMALLEST_NORMAL_HALF)
     summed = total(b, (power(b, divide(b, tap, peak), p) for tap in taps))
     y = multiply(b, power(b, summed, 1 / p), peak)

@@ -75,8 +75,8 @@ def average_pool(b: Emitter, node: Node) -> Tensor | None:
 @rule(
     Op.PoolMax2d,
     when=on_htp,
-    quirk="A float PoolMax2d with strides of 2 is wrong, or crashes, for windows wider than 3 or "
-    "half in the padding; a quantized one, for strides of 8 and more.",
+    quirk="A float PoolMax2d with strides of 2 is wrong, or crashes, for sides other than 2 and 3 "
+    "or windows half in the padding; a quantized one, for strides of 8 and more.",
 )
 def wide_max_pool(b: Emitter, node: Node) -> Tensor | None:
     x, win = node.inputs[0], _window(node)
@@ -85,7 +85,9 @@ def wide_max_pool(b: Emitter, node: Node) -> Tensor | None:
     require(
         x.is_float or max(win.strides) < _TILE, "HTP has no correct quantized form of this pool"
     )
-    ordinary = all(2 * pad < k <= 3 for k, (pad, _) in zip(win.kernel, win.pad_pairs, strict=True))
+    ordinary = all(
+        2 * pad < k and k in (2, 3) for k, (pad, _) in zip(win.kernel, win.pad_pairs, strict=True)
+    )
     if not x.is_float or win.strides != (2, 2) or ordinary:
         return None
     for axis in (0, 1):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Model, check, check_declined, normal, single
+from support import Model, check, normal, single
 
 MS = "com.microsoft"
 small, flags = st.integers(1, 3), st.integers(0, 1)
@@ -143,7 +143,7 @@ def test_group_query_attention(backend, sizes, roomy, packed, rotary, interleave
     check(m, backend_type=backend)
 
 
-def test_a_cache_of_unknown_length_is_declined():
+def test_a_total_length_that_is_an_input():
     operands = (
         *(normal(1, 2, 32, seed=seed) for seed in range(3)),
         None,
@@ -153,7 +153,7 @@ def test_a_cache_of_unknown_length_is_declined():
     )
     attributes = {"num_heads": 2, "kv_num_heads": 2, "outputs": 3}
     model = single("GroupQueryAttention", *operands, inputs=7, domain=MS, **attributes)
-    check_declined(model, "'total_sequence_length' must be a constant")
+    check(model)
 
 
 @given(st.sampled_from(["linear", "gated", "delta", "gated_delta"]), small, small, flags, flags)

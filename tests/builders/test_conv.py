@@ -27,6 +27,8 @@ def convolutions(draw):
     auto_pad = draw(st.sampled_from(["NOTSET"] * 3 + ["VALID", "SAME_UPPER", "SAME_LOWER"]))
     if auto_pad == "NOTSET":
         attributes |= {"dilations": dilations, "pads": each(draw, 2 * rank, 0, 4)}
+    elif auto_pad != "VALID":
+        attributes["strides"] = np.minimum(attributes["strides"], np.add(kernel, 1)).tolist()
     spare = each(draw, rank, 0, 36 // rank**2)
     sizes = [(k - 1) * d + 1 + n for k, d, n in zip(kernel, dilations, spare, strict=True)]
     x = normal(draw(st.integers(1, 2)), group * inputs, *sizes)

@@ -66,3 +66,8 @@ def test_maxpool3d(backend):
 
 def test_indices_are_declined():
     check_declined(single("MaxPool", normal(1, 1, 4, 4), kernel_shape=[2, 2], outputs=2), "Indices")
+
+
+def test_a_window_of_one_element_with_a_stride(backend):
+    x = normal(1, 33, 4, 4, 3)
+    check(single("AveragePool", x, kernel_shape=[1, 2, 1], strides=[2, 3, 3]), backend_type=backend)

@@ -137,7 +137,7 @@ def test_narrow_depthwise():
     check(depthwise_in_8_bits(), atol=0.05)
 
 
-@pytest.mark.parametrize(("kernel", "stride"), [([7, 1], 2), ([8, 8], 8)])
+@pytest.mark.parametrize(("kernel", "stride"), [([7, 1], 2), ([2, 1], 2), ([8, 8], 8)])
 @pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
 def test_pools_that_would_crash(op, kernel, stride):
     check(pool(op, (1, 3, 22, 16), kernel, stride))
