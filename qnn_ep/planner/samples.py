@@ -71,14 +71,20 @@ def guessed_samples(graph: SourceGraph) -> Iterator[Sample]:
 
 
 def guessed_operands(operand: Tensor, data: Shape, outputs: Sequence[Shape]) -> Iterator[Tensor]:
-    """Values of a short integer operand that might turn the shape `data` into `outputs`."""
-    if operand.dtype.kind != "i" or operand.rank > 1 or operand.size > _LONGEST_OPERAND:
+    """Values of a short operand that might turn the shape `data` into `outputs`."""
+    if operand.rank > 1 or operand.size > _LONGEST_OPERAND:
         return
     first, rank = outputs[0], max(len(data), len(outputs[0]))
-    sizes = [first[-operand.size :], *zip(*outputs, strict=False)]
-    multiples = [tuple(new // (old or 1) for old, new in zip(data, first, strict=False))]
-    axes = itertools.combinations(range(min(rank, _LONGEST_OPERAND)), operand.size)
-    for values in dict.fromkeys(itertools.chain(sizes, multiples, axes)):
+    # Half an element more, so that rounding down gives the size.
+    factors = tuple(
+        1.0 if new == old else (new + 0.5) / (old or 1)
+        for old, new in zip(data, first, strict=False)
+    )
+    guesses: list[tuple[float, ...]] = [factors] if len(factors) > 1 else []
+    if not operand.is_float:
+        guesses = [first[-operand.size :], *zip(*outputs, strict=False), tuple(map(int, factors))]
+        guesses += itertools.combinations(range(min(rank, _LONGEST_OPERAND)), operand.size)
+    for values in dict.fromkeys(guesses):
         if len(values) == operand.size:
             array = np.array(values, operand.dtype).reshape(operand.shape)
             yield Tensor(operand.shape, operand.dtype, data=array)
