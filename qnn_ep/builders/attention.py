@@ -17,7 +17,7 @@ from qnn_ep.lowering.attention import (
     split_heads,
     without_masked_rows,
 )
-from qnn_ep.lowering.maths import add, filled, multiply, padded_on, require_float, subtract
+from qnn_ep.lowering.maths import add, multiply, padded_on, require_float, subtract
 from qnn_ep.qnn.tensor import BOOL
 
 MAX_UNROLLED_TOKENS = 256
@@ -161,7 +161,7 @@ def linear_attention(
     decay = decay and b.emit(Op.ElementWiseExp, split_heads(b, b.cast(decay, q.dtype), heads))
     beta = beta and split_heads(b, b.cast(beta, q.dtype), beta.shape[2])
     shape = q.shape[0], heads, k.shape[3], v.shape[3]
-    state = b.cast(past, q.dtype) if past else filled(b, shape, 0, like=q)
+    state = b.cast(past, q.dtype) if past else b.full(shape, 0, q.dtype)
 
     outputs, states = [], []
     for t in range(tokens):

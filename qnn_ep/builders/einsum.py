@@ -10,7 +10,7 @@ import numpy as np
 
 from qnn_ep.builders.matmul import matmul
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
-from qnn_ep.lowering.maths import filled, multiply, reduced, require_float
+from qnn_ep.lowering.maths import multiply, reduced, require_float
 
 
 class _Term(NamedTuple):
@@ -91,7 +91,7 @@ def einsum(b: Emitter, *operands: Tensor, equation: str) -> Tensor:
             sizes[label] = known if size == 1 else size
     shape = [sizes[label] for label in output]
     if not all(sizes.values()):
-        return filled(b, shape, 0, like=operands[0])
+        return b.full(shape, 0, operands[0].dtype)
     if len(operands) > 1 or sizes.keys() - output:
         require_float(operands[0])
     result, *rest = (_term(b, x, labels) for x, labels in zip(operands, inputs, strict=True))

@@ -15,7 +15,6 @@ from qnn_ep.lowering.maths import (
     add,
     at_least,
     divide,
-    filled,
     multiply,
     power,
     reduced,
@@ -62,8 +61,8 @@ def normalize(
     y = b.emit(
         Op.LayerNorm if centred else Op.RmsNorm,
         rows,
-        gamma or filled(b, [width], 1, like=x),
-        beta or filled(b, [width], 0, like=x),
+        gamma or b.full([width], 1, x.dtype),
+        beta or b.full([width], 0, x.dtype),
         shape=rows.shape,
         axes=[rows.rank - 1],
         epsilon=epsilon,
@@ -176,7 +175,7 @@ def embed_layer_norm(
     summed = add(b, b.onnx.Gather(words, ids), b.onnx.Gather(positions, position_ids))
     if segment_ids:
         summed = add(b, summed, b.onnx.Gather(segments, segment_ids))
-    lengths = filled(b, ids.shape[:1], 0, like=ids)
+    lengths = b.full(ids.shape[:1], 0, ids.dtype)
     if mask and b.wants(1):
         lengths = b.onnx.ReduceSum(mask, [1], keepdims=0)
     return normalize(b, summed, gamma, beta, axes=[-1], epsilon=epsilon), lengths, summed

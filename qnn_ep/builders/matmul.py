@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, Unsupported, builder, require
-from qnn_ep.lowering.maths import add, filled, multiply, require_float
+from qnn_ep.lowering.maths import add, multiply, require_float
 
 
 def linear(b: Emitter, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,7 +42,7 @@ def _batched(b: Emitter, x: Tensor, y: Tensor) -> Tensor:
         raise Unsupported(f"{list(x.shape)} and {list(y.shape)} do not broadcast") from None
     shape = *batch, x.shape[-2], y.shape[-1]
     if not x.size or not y.size:
-        return filled(b, shape, 0, like=x)
+        return b.full(shape, 0, x.dtype)
     x, y = b.with_rank(x, len(shape)), b.with_rank(y, len(shape))
     if len(batch) > 2:  # HTP multiplies tensors of at most four axes.
         x, y = (_with_two_batch_axes(b, operand, batch) for operand in (x, y))

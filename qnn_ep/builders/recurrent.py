@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from qnn_ep.builders.matmul import linear
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
-from qnn_ep.lowering.maths import add, filled, multiply, require_float, subtract
+from qnn_ep.lowering.maths import add, multiply, require_float, subtract
 
 MAX_STEPS = 512
 _LIMITS = f"at most {MAX_STEPS} time steps, which are unrolled"
@@ -84,7 +84,7 @@ def _unroll(
     names = activations or list(defaults) * directions
     functions = _activations(b, names, alpha=activation_alpha, beta=activation_beta)
     require(len(functions) >= count * directions, "the activations do not fit the directions")
-    zeros = filled(b, (batch, r.shape[2]), 0, like=x)
+    zeros = b.full((batch, r.shape[2]), 0, x.dtype)
 
     def clipped(gate: Tensor) -> Tensor:
         return b.emit(Op.ReluMinMax, gate, min_value=-clip, max_value=clip) if clip else gate

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
-from qnn_ep.lowering.maths import add, at_least, filled, multiply, reduced, require_float, subtract
+from qnn_ep.lowering.maths import add, at_least, multiply, reduced, require_float, subtract
 from qnn_ep.lowering.points import MAX_SIDE, clipped_to, sampled, taps_at
 from qnn_ep.lowering.taps import gather_taps, weighted_taps
 from qnn_ep.lowering.window import Window, per_axis
@@ -153,6 +153,6 @@ def max_unpool(
     cropped = np.reshape(per_axis(pads, 2 * rank, 0, "pads"), (2, rank)).sum(axis=0)
     sizes = (np.array(x.shape[2:]) - 1) * per_axis(strides, rank, 1, "strides") + kernel_shape
     shape = [*x.shape[:2], *(sizes - cropped)] if output_shape is None else output_shape.tolist()
-    zeros = filled(b, [prod(shape)], 0, like=x)
+    zeros = b.full([prod(shape)], 0, x.dtype)
     y = b.onnx.ScatterElements(zeros, b.reshape(indices, (-1,)), b.reshape(x, (-1,)))
     return b.reshape(y, shape)

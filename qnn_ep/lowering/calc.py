@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from qnn_ep.lowering.emitter import Emitter
+from qnn_ep.lowering.maths import reduced
 from qnn_ep.qnn.ops import Op, OpDef
 from qnn_ep.qnn.tensor import INT32, Array, Tensor
 
@@ -70,9 +71,7 @@ class Calc:
 
     def reduce(self, op: OpDef, x: Tensor, *axes: int) -> Tensor:
         """The axes stay, with size 1."""
-        chosen = [axis for axis in self.b.axes(x, axes) if x.shape[axis] != 1]
-        shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
-        return self.b.emit(op, x, shape=shape, axes=chosen, keep_dims=True) if chosen else x
+        return reduced(self.b, op, x, axes)
 
     def reverse(self, x: Tensor, axis: int) -> Tensor:
         return self.b.slice(x, axis, -1, None, -1)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from math import prod
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from qnn_ep.lowering.emitter import Emitter
@@ -19,10 +18,6 @@ SMALLEST_NORMAL_HALF = 2.0**-14
 
 def require_float(x: Tensor) -> None:
     require(x.is_float, f"only float operands are supported, not {x.dtype}")
-
-
-def filled(b: Emitter, shape: Iterable[int], value: float, *, like: Tensor) -> Tensor:
-    return b.constant(np.full(tuple(shape), value, like.dtype))
 
 
 def _operand(b: Emitter, value: Tensor | ArrayLike, like: Tensor) -> Tensor:
@@ -111,7 +106,7 @@ def padded(b: Emitter, x: Tensor, pairs: Sequence[Sequence[int]], value: float =
     shape = [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
     x = b.select_ranges(x, kept)
     if not x.size:
-        return filled(b, shape, value, like=x)
+        return b.full(shape, value, x.dtype)
     amounts = [[max(0, amount) for amount in pair] for pair in pairs]
     if not any(map(any, amounts)):
         return x

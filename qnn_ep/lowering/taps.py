@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qnn_ep.lowering.emitter import Emitter
-from qnn_ep.lowering.maths import around, filled, multiply, reduced, resized
+from qnn_ep.lowering.maths import around, multiply, reduced, resized
 from qnn_ep.qnn.ops import Op
 from qnn_ep.qnn.tensor import Array, Tensor
 
@@ -47,7 +47,7 @@ def spread_out(b: Emitter, w: Tensor, axis: int, dilation: int) -> Tensor:
     taps = w.shape[axis]
     if dilation == 1 or taps == 1:
         return w
-    with_zero = b.concat([w, filled(b, resized(w.shape, axis, 1), 0, like=w)], axis)
+    with_zero = b.concat([w, b.full(resized(w.shape, axis, 1), 0, w.dtype)], axis)
     order = [taps if i % dilation else i // dilation for i in range((taps - 1) * dilation + 1)]
     return b.take(with_zero, order, axis)
 

@@ -80,7 +80,8 @@ def guessed_operands(operand: Tensor, data: Shape, outputs: Sequence[Shape]) -> 
         1.0 if new == old else (new + 0.5) / (old or 1)
         for old, new in zip(data, first, strict=False)
     )
-    guesses: list[tuple[float, ...]] = [factors] if len(factors) > 1 else []
+    trailing = factors[-operand.size :]
+    guesses: list[tuple[float, ...]] = [trailing, trailing[::-1]] if operand.size > 1 else []
     if not operand.is_float:
         guesses = [first[-operand.size :], *zip(*outputs, strict=False), tuple(map(int, factors))]
         guesses += itertools.combinations(range(min(rank, _LONGEST_OPERAND)), operand.size)

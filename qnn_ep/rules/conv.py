@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
-from qnn_ep.lowering.maths import add, filled, padded, padded_on, resized, total
+from qnn_ep.lowering.maths import add, padded, padded_on, resized, total
 from qnn_ep.lowering.taps import spread_out
 from qnn_ep.lowering.window import span
 from qnn_ep.passes.legalize import graph_rule, is_plain, on_htp, rule
@@ -69,7 +69,7 @@ def conv_window_in_padding(b: Emitter, node: Node) -> Tensor | None:
         starts = np.arange(y.shape[axis]) * stride - params["pad_amount"][axis - 1][0]
         live = np.flatnonzero((starts > -reach) & (starts < x.shape[axis]))
         if not live.size:
-            return add(b, filled(b, y.shape, 0, like=y), next(iter(bias), None))
+            return add(b, b.full(y.shape, 0, y.dtype), next(iter(bias), None))
         first, end = int(starts[live[0]]), int(starts[live[-1]]) + reach
         pads.append((max(0, -first), max(0, end - x.shape[axis])))
         margins.append((int(live[0]), y.shape[axis] - 1 - int(live[-1])))

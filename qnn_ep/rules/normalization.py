@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
-from qnn_ep.lowering.maths import add, filled, multiply, power, reduced
+from qnn_ep.lowering.maths import add, multiply, power, reduced
 from qnn_ep.passes.legalize import on_cpu, on_htp, rule
 from qnn_ep.qnn.graph import Node
 
@@ -38,6 +38,6 @@ def run_time_norm_parameters(b: Emitter, node: Node) -> Tensor | None:
     if not (x and scale) or all(parameter.is_constant for parameter in node.inputs[1:]):
         return None
     require(x.is_float, "the CPU backend needs a quantized normalization's parameters constant")
-    ones, zeros = (filled(b, scale.shape, value, like=x) for value in (1, 0))
+    ones, zeros = (b.full(scale.shape, value, x.dtype) for value in (1, 0))
     y = b.emit(node.op, x, ones, zeros, shape=x.shape, **node.params)
     return add(b, multiply(b, y, scale), bias)

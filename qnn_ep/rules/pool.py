@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
-from qnn_ep.lowering.maths import filled, multiply, resized
+from qnn_ep.lowering.maths import multiply, resized
 from qnn_ep.lowering.taps import weighted_taps
 from qnn_ep.lowering.window import Window
 from qnn_ep.passes.legalize import on_htp, rule
@@ -63,7 +63,7 @@ def average_pool(b: Emitter, node: Node) -> Tensor | None:
     y = b.emit(
         Op.DepthWiseConv2d if x.shape[3] > 1 else Op.Conv2d,
         x,
-        filled(b, (*win.kernel, 1, x.shape[3]), 1 / area, like=x),
+        b.full((*win.kernel, 1, x.shape[3]), 1 / area, x.dtype),
         shape=node.output.shape,
         stride=win.strides,
         pad_amount=win.pad_pairs,

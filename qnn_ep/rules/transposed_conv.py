@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
-from qnn_ep.lowering.maths import add, filled, padded
+from qnn_ep.lowering.maths import add, padded
 from qnn_ep.passes.legalize import on_cpu, on_htp, rule
 from qnn_ep.qnn.graph import Node
 
@@ -93,6 +93,6 @@ def _phase_kernel(b: Emitter, w: Tensor, strides: tuple[int, ...], group: int) -
     numbers = numbers.reshape([n for pair in zip(fewer, strides, strict=True) for n in pair])
     steps, phases = range(0, numbers.ndim, 2), range(1, numbers.ndim, 2)
     order = np.flip(numbers, tuple(steps)).transpose(*steps, *phases).reshape(-1)
-    rows = b.concat([b.reshape(w, (zero, -1)), filled(b, (1, channels * filters), 0, like=w)], 0)
+    rows = b.concat([b.reshape(w, (zero, -1)), b.full((1, channels * filters), 0, w.dtype)], 0)
     chosen = b.reshape(b.take(rows, order, 0), (prod(fewer), prod(strides), group, -1, filters))
     return b.reshape(b.transpose(chosen, (0, 3, 2, 1, 4)), (*fewer, channels // group, -1))
