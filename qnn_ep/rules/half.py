@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, Unsupported, require
-from qnn_ep.passes.legalize import on_htp, rule
+from qnn_ep.passes.legalize import on_cpu, on_htp, rule
 from qnn_ep.qnn.graph import Node
-from qnn_ep.qnn.tensor import HALF_MAX
+from qnn_ep.qnn.tensor import FLOAT32, HALF_MAX
 
 _SMALLEST_NORMAL = 2.0**-14
 # Larger weights and embedding tables are not read an extra time just to be checked.
@@ -58,7 +58,7 @@ def constants_fit_half_precision(b: Emitter, node: Node) -> Sequence[Tensor] | N
             continue
         require(not np.isnan(low), "a constant holds NaN, which HTP does not have")
         if node.op in (Op.ElementWiseEqual, Op.ElementWiseNotEqual) and x.size == 1:
-            return _equals_infinity(b, node, x)
+            return _equals_infinity(b, node, x, HALF_MAX)
         harmless = (
             node.op in _ORDERINGS
             or (node.op is Op.ElementWiseAdd and _is_sum_of_masks(x))
@@ -82,8 +82,8 @@ def _beyond_range(value: float) -> str:
     return f"the constant {value:.3g} is beyond the range of HTP's half precision"
 
 
-def _equals_infinity(b: Emitter, node: Node, constant: Tensor) -> Sequence[Tensor]:
-    """Masks are compared with their fill value. On HTP they are at, or past, the largest half."""
+def _equals_infinity(b: Emitter, node: Node, constant: Tensor, largest: float) -> Sequence[Tensor]:
+    """Masks are compared with their fill value. They are at, or past, the largest number."""
     other, value = node.inputs[node.inputs[0] is constant], constant.value.item()
     if abs(value) < 1e8:
         raise Unsupported(_beyond_range(value))
@@ -91,12 +91,25 @@ def _equals_infinity(b: Emitter, node: Node, constant: Tensor) -> Sequence[Tenso
         op = Op.ElementWiseGreaterEqual if value > 0 else Op.ElementWiseLessEqual
     else:
         op = Op.ElementWiseLess if value > 0 else Op.ElementWiseGreater
-    return b.emit_into(op, [_clamped(b, other), _clamped(b, constant)], node.outputs)
+    return b.emit_into(op, [_clamped(b, x, largest) for x in (other, constant)], node.outputs)
 
 
-def _clamped(b: Emitter, x: Tensor) -> Tensor:
+def _clamped(b: Emitter, x: Tensor, largest: float = HALF_MAX) -> Tensor:
     """An input that overflows fails every comparison, unless it is clamped first."""
-    return b.emit(Op.ReluMinMax, x, min_value=-HALF_MAX, max_value=HALF_MAX)
+    return b.emit(Op.ReluMinMax, x, min_value=-largest, max_value=largest)
+
+
+@rule(
+    Op.ElementWiseEqual,
+    Op.ElementWiseNotEqual,
+    when=on_cpu,
+    quirk="Sums and maxima turn infinity into the largest float32, so that has to equal it too.",
+)
+def saturated_infinity(b: Emitter, node: Node) -> Sequence[Tensor] | None:
+    for x in node.inputs:
+        if x.is_constant and x.size == 1 and x.dtype == FLOAT32 and np.isinf(x.value).all():
+            return _equals_infinity(b, node, x, float(np.finfo(FLOAT32).max))
+    return None
 
 
 @rule(Op.ElementWiseMultiply, when=on_htp)
