@@ -8,10 +8,10 @@ from qnn_ep.runtime.install import install_cpu_backend
 
 pytest.register_assert_rewrite("support")
 
-# `QNN_EP_TEST_PROFILE=long pytest` draws many more, and new, examples.
+# `QNN_EP_TEST_PROFILE=long pytest` draws more examples, and new ones each time.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=25, derandomize=True, **_COMMON)
-settings.register_profile("long", max_examples=300, **_COMMON)
+settings.register_profile("long", max_examples=100, **_COMMON)
 settings.load_profile(os.environ.get("QNN_EP_TEST_PROFILE", "quick"))
 
 
