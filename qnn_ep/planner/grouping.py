@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from qnn_ep.options import Options
 from qnn_ep.planner.assemble import join, make_variant, prepare, unportable_values
 from qnn_ep.planner.cost import better_on_cpu
-from qnn_ep.planner.culprits import find_culprits
 from qnn_ep.planner.lower import Lowered, Lowering
 from qnn_ep.planner.partition import form_groups
 from qnn_ep.planner.plan import Partition, Stage
@@ -95,6 +94,8 @@ class Grouping:
                     raise
                 return self._compiled(partition, group, plain)  # A rewrite may be at fault.
         except BuildError as error:
+            from qnn_ep.planner.culprits import find_culprits
+
             self._deadline = self._deadline or time.monotonic() + options.finalize_search_seconds
             culprits = find_culprits(
                 group, error, lambda g: self._attempt(g, plain), self._deadline

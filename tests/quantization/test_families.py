@@ -58,7 +58,7 @@ def test_case_on_the_cpu_backend(name, cpu_backend):
 
 
 @pytest.mark.parametrize("name", CASES)
-@settings(max_examples=max(4, settings().max_examples // 25), phases=[Phase.generate])
+@settings(max_examples=max(4, settings().max_examples // 8), phases=[Phase.generate])
 @given(
     dtype=st.sampled_from(TYPES),
     seed=st.integers(0, 2**16),
