@@ -70,7 +70,7 @@ def _saturation(narrow: Tensor, unclipped: Tensor, clipped: Tensor) -> Op:
 
 
 def widen(piece: Piece) -> Piece:
-    """Quantized values saturate as before, but are no longer rounded."""
+    """Quantized values still saturate, but are not rounded."""
     tensors = piece.tensors()
 
     def as_floats(tensor: Tensor, blob: Blob) -> Blob:
