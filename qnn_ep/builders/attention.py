@@ -48,6 +48,8 @@ def attention(
     k, v = split_heads(b, key, kv_num_heads), split_heads(b, value, kv_num_heads)
     positions, conditions = counting(b, q.shape[2], 2), []
     if past_key and past_value:
+        ambiguous = is_causal and q.shape[2] == 1 < k.shape[2]
+        require(not ambiguous, "ONNX and the CPU provider mask one query differently")
         positions = add(b, positions, past_key.shape[2])
         k, v = b.concat([past_key, k], 2), b.concat([past_value, v], 2)
     keys = k.shape[2]

@@ -179,12 +179,13 @@ def integer_modulo(b: Emitter, node: Node) -> Tensor | None:
 
 
 @rule(
-    Op.Prelu, when=on_cpu, quirk="Prelu repeats its slopes in order, and does not broadcast them."
+    Op.Prelu,
+    when=on_cpu,
+    quirk="Prelu broadcasts its slopes only if they vary on the last axis alone.",
 )
 def prelu_broadcast(b: Emitter, node: Node) -> Tensor | None:
     c, (x, slope) = Calc(b), node.inputs
-    varying = next((slope.shape[i:] for i, size in enumerate(slope.shape) if size > 1), ())
-    if x.shape[x.rank - len(varying) :] == varying:
+    if slope.size == 1 or slope.shape == x.shape or slope.size == slope.shape[-1]:
         return None
     if not is_plain(node):
         return b.emit_into(Op.Prelu, [x, b.broadcast_to(slope, x.shape)], node.outputs)[0]

@@ -90,6 +90,11 @@ def test_prelu(backend, shape, rng):
     check(m, backend_type=backend)
 
 
+@pytest.mark.parametrize(("shape", "slopes"), [((2, 3, 1), (3, 1)), ((2, 2, 3), (2, 3))])
+def test_prelu_with_slopes_that_repeat_for_each_batch_item(backend, shape, slopes):
+    check(single("PRelu", -np.abs(normal(*shape)), normal(*slopes)), backend_type=backend)
+
+
 @pytest.mark.parametrize("op", ["BiasGelu", "FastGelu"])
 def test_gelu_with_bias(backend, op):
     model = single(op, normal(2, 3, 16), normal(16), domain="com.microsoft")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Model, check, normal, single
+from support import Model, check, check_declined, normal, single
 
 MS = "com.microsoft"
 small, flags = st.integers(1, 3), st.integers(0, 1)
@@ -43,7 +43,10 @@ def test_attention(backend, data, batch, groups, shared, queries, causal, softca
         lengths = [data.draw(st.integers(1, new)) for _ in range(batch)]
         inputs += [None, None, operand(data, m, np.array(lengths))]
     m.Attention(*inputs, outputs=3 if cache == "past" else 1, **attributes)
-    check(m, backend_type=backend)
+    if cache == "past" and causal and queries == 1 < new:
+        check_declined(m, "mask one query", backend_type=backend)
+    else:
+        check(m, backend_type=backend)
 
 
 @pytest.mark.parametrize("mode", range(4))
