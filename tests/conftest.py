@@ -2,11 +2,17 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import qnn_ep
 from qnn_ep.runtime.install import install_cpu_backend
 
 pytest.register_assert_rewrite("support")
+
+# Hypothesis also draws the constants in whatever source files a process has imported, so a seed
+# would give other examples after any edit, or on another worker.
+assert callable(providers._get_local_constants)
+providers._get_local_constants = providers.Constants
 
 # `QNN_EP_TEST_PROFILE=long pytest` draws more examples, and new ones each time.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -44,7 +44,7 @@ def dft(
     to_real, given = inverse and onesided, x.shape[signal]
     length = (2 * given - 2 if to_real else given) if dft_length is None else int(dft_length.item())
     half = length // 2 + 1
-    require(not to_real or given <= half, "there are more bins than the length has")
+    require(not to_real or given == half, "the number of bins does not fit the length")
     used = min(given, length)
     basis = _basis(used, half if onesided and not inverse else length, length, 1 if inverse else -1)
     if to_real:  # Each bin but the first and the middle one stands for its mirror image too.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -141,37 +140,6 @@ def cast_round_trip(graph: Graph, target: Target) -> Graph:
         return b.emit_into(Op.Cast, [_recomputed(b, node.inputs[0])], node.outputs)
 
     return rewrite(graph, target, step) if truncated else graph
-
-
-@graph_rule(
-    when=on_htp,
-    quirk="Integers with five axes at a graph's edge can fail to finalize.",
-)
-def integer_edges(graph: Graph, target: Target) -> Graph:
-    """An input or output is only a run of bytes, so it can be declared with four axes."""
-    producers, readers = graph.producers(), graph.readers()
-    made_by_reshape = (
-        y for y in graph.outputs.values() if y in producers and producers[y].op is Op.Reshape
-    )
-    merged = {
-        x: x.like((x.shape[0] * x.shape[1], *x.shape[2:]))
-        for x in (*graph.inputs.values(), *made_by_reshape)
-        if is_integer(x) and x.rank == MAX_RANK and all(n.op is Op.Reshape for n in readers[x])
-    }
-    if not merged:
-        return graph
-
-    def swap(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(merged.get(x, x) for x in tensors)
-
-    return Graph(
-        dict(zip(graph.inputs, swap(graph.inputs.values()), strict=True)),
-        dict(zip(graph.outputs, swap(graph.outputs.values()), strict=True)),
-        [
-            replace(node, inputs=swap(node.inputs), outputs=swap(node.outputs))
-            for node in graph.nodes
-        ],
-    )
 
 
 @graph_rule(when=on_htp, quirk="A Reshape from five axes to five rounds integers to float32.")

@@ -17,7 +17,7 @@ lengths = st.sampled_from([2, 5, 8, 12, 32])
 )
 def test_dft(backend, size, length, axis, opset, inverse, onesided, is_complex):
     parts = 1 + (inverse if onesided else is_complex)
-    size = min(size, length // 2 + 1) if inverse and onesided and length else size
+    size = length // 2 + 1 if inverse and onesided and length else size
     x = normal(2, size, 3, parts).swapaxes(1, axis)
     attributes = {"inverse": inverse, "onesided": onesided, "opset": opset}
     if opset == 17:

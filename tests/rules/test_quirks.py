@@ -23,13 +23,6 @@ def floats(*numbers):
     return np.array(numbers, "f4")
 
 
-def two_reductions():
-    m = Model()
-    m.ReduceSumSquare(m.input(integers(2, 2, 2, 2, 2, bits=8)), [0, 1, 4])
-    m.ReduceL1(m.input(integers(2, 2, 2, 2, 2, bits=8)), [3, 4], keepdims=0)
-    return m
-
-
 def scaled_sum():
     m = Model()
     m.Mul(m.Add(m.input(normal(4, 8)), normal(8)), 0.5)
@@ -79,7 +72,6 @@ ON_HTP = [
     ("gather_of_short_rows", single("Gather", integers(18, 2), indices(18, 300), inputs=2)),
     ("gather_of_short_rows", single("Gather", integers(3, 18, 8), indices(18, 300), axis=1)),
     ("infinity_by_sign", single("IsInf", np.array([np.inf, -np.inf], "f2"), detect_positive=0)),
-    ("integer_edges", two_reductions()),
     ("integer_reshape", single("Reshape", LARGE.reshape(2, 2, 4, 4, 4), [4, 4, 4, 2, 2])),
     ("integer_scatter", single("ScatterND", LARGE, [[2], [2]], LARGE[:2], reduction="add")),
     ("integer_sum", single("ReduceSum", integers(32, 8, bits=28), [1])),
