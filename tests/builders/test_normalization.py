@@ -24,7 +24,8 @@ def axis_of(data, shape):
 )
 def test_softmax(backend, data, shape, op, opset):
     x = normal(*shape, scale=data.draw(st.sampled_from([1, 30])))
-    atol = 0.02 if op == "LogSoftmax" else 0.005  # Differences of large scores are rounded.
+    # Differences of large scores are rounded.
+    atol = max(0.02, np.abs(x).max() * 2**-11) if op == "LogSoftmax" else 0.005
     check(single(op, x, opset=opset, axis=axis_of(data, shape)), backend_type=backend, atol=atol)
 
 
