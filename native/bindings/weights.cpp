@@ -28,33 +28,37 @@ To bit_cast(From from) {
   return to;
 }
 
-// Rounds to nearest even and saturates. It has no branch, so that it vectorises.
+// Compilers turn `?:` and std::min into a branch here, and then do not vectorise.
+int32_t select(bool condition, int32_t chosen, int32_t other) {
+  const int32_t mask = -static_cast<int32_t>(condition);
+  return (chosen & mask) | (other & ~mask);
+}
+
+// Rounds to nearest even and saturates.
 uint16_t to_half(uint32_t single) {
   constexpr int32_t kLargest = 0x477FE000, kLeastNormal = 0x38800000, kOneHalf = 0x3F000000;
   constexpr int32_t kExponentShift = (127 - 15) << 23;
-  const int32_t size = std::min(static_cast<int32_t>(single & 0x7FFFFFFF), kLargest);
+  const auto given = static_cast<int32_t>(single & 0x7FFFFFFF);
+  const int32_t size = select(given < kLargest, given, kLargest);
   const int32_t normal = (size - kExponentShift + 0xFFF + ((size >> 13) & 1)) >> 13;
   // Adding 0.5 leaves a subnormal's bits, rounded, at the bottom of the sum.
   const int32_t subnormal = bit_cast<int32_t>(bit_cast<float>(size) + 0.5F) - kOneHalf;
-  const int32_t is_small = -static_cast<int32_t>(size < kLeastNormal);
-  const auto bits = static_cast<uint32_t>((subnormal & is_small) | (normal & ~is_small));
+  const auto bits = static_cast<uint32_t>(select(size < kLeastNormal, subnormal, normal));
   return static_cast<uint16_t>(bits | ((single >> 16) & 0x8000));
 }
 
 template <typename From, typename To>
-void copy_block(const char* source, Index stride, Index count, char* target) {
-  From read[kBlock] = {};
-  if (stride == sizeof(From)) {
-    std::memcpy(read, source, count * sizeof(From));
-  } else {
-    for (Index i = 0; i < count; ++i) std::memcpy(read + i, source + i * stride, sizeof(From));
-  }
-  if constexpr (sizeof(From) == sizeof(To)) {
-    std::memcpy(target, read, count * sizeof(To));
-  } else {
-    To narrowed[kBlock];
-    for (Index i = 0; i < kBlock; ++i) narrowed[i] = to_half(read[i]);
-    std::memcpy(target, narrowed, count * sizeof(To));
+void copy_row(const char* __restrict source, Index stride, Index count, char* __restrict target) {
+  for (Index i = 0; i < count; ++i) {
+    From read;
+    std::memcpy(&read, source + i * stride, sizeof read);
+    To written;
+    if constexpr (sizeof(From) == sizeof(To)) {
+      written = read;
+    } else {
+      written = to_half(read);
+    }
+    std::memcpy(target + i * sizeof written, &written, sizeof written);
   }
 }
 
@@ -67,9 +71,10 @@ void walk(const Axis* axis, const Axis* end, Axis row, const char* source, char*
     }
     return;
   }
-  for (Index i = 0; i < row.size; i += kBlock) {
-    copy_block<From, To>(source + i * row.source_stride, row.source_stride,
-                         std::min(kBlock, row.size - i), target + i * row.target_stride);
+  if (row.source_stride == sizeof(From)) {  // A constant stride allows vector loads.
+    copy_row<From, To>(source, sizeof(From), row.size, target);
+  } else {
+    copy_row<From, To>(source, row.source_stride, row.size, target);
   }
 }
 
