@@ -104,4 +104,4 @@ def python_calls_during(action):
         action()
     finally:
         sys.setprofile(None)
-    return [name for name in entered if name.startswith(qnn_ep.__path__[0])]
+    return [name for name in entered if name.startswith(tuple(qnn_ep.__path__))]
