@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qnn_ep.errors import OptionError, QnnWarning
+from qnn_ep.records import plain_record
 from qnn_ep.socs import SOC_NUMBERS
 
 
@@ -21,7 +22,7 @@ def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.0) -> str:
     return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class Kind:
     """The values that an option takes. `parse` raises ValueError with what it expected."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from qnn_ep.qnn.tensor import Array, DType
+from qnn_ep.records import plain_record
 
 # By ONNX's numbers for element types.
 DTYPES: dict[int, DType] = {
@@ -32,7 +33,7 @@ _PACKED = {
 NEWEST = 10_000  # The version of a node that a pass made up.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class Value:
     name: str
     element_type: int  # 0 for what is not a tensor.
@@ -53,7 +54,7 @@ class Value:
         return self.data() if callable(self.data) else self.data
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class SourceNode:
     op: str
     inputs: tuple[str, ...]  # An absent optional one is "".
@@ -75,7 +76,7 @@ class SourceNode:
         return [name for name in (*self.inputs, *self.implicit_inputs) if name]
 
 
-@dataclass(frozen=True, eq=False)
+@plain_record
 class SourceGraph:
     nodes: Sequence[SourceNode]  # Each comes after those that it reads.
     values: Mapping[str, Value]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeAlias
 
 from qnn_ep.builders.matmul import linear
 from qnn_ep.lowering import Emitter, Op, Tensor, builder, require
 from qnn_ep.lowering.maths import add, multiply, require_float, subtract
+from qnn_ep.records import plain_record
 
 MAX_STEPS = 512
 _LIMITS = f"at most {MAX_STEPS} time steps, which are unrolled"
@@ -24,7 +24,7 @@ Activation: TypeAlias = Callable[[Tensor], Tensor]
 States: TypeAlias = Sequence[Tensor]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class _Cell:
     """One direction's recurrent parameters."""
 

@@ -6,7 +6,6 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from qnn_ep.errors import Unsupported
 from qnn_ep.qnn.tensor import Array, Tensor
+from qnn_ep.records import plain_record
 from qnn_ep.source import NEWEST
 
 # An input that must be known when the graph is built. The builder gets it as an array.
@@ -35,7 +35,7 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
-@dataclass(frozen=True)
+@plain_record
 class _Schema:
     inputs: list[tuple[str, bool, Any]]  # Name, whether it is Const, default.
     variadic: bool
@@ -43,7 +43,7 @@ class _Schema:
     required_attributes: frozenset[str]
 
 
-@dataclass(frozen=True, eq=False)
+@plain_record
 class Builder:
     op: str
     domain: str

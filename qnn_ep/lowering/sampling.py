@@ -6,13 +6,13 @@ Coordinates are float32, as in ONNX Runtime, so that nearest-neighbour ties fall
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import ceil
 
 import numpy as np
 
 from qnn_ep.errors import Unsupported
 from qnn_ep.qnn.tensor import Array
+from qnn_ep.records import plain_record
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -22,7 +22,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class Axis:
     size: int
     count: int  # The output's size.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from qnn_ep.lowering.registry import require
 from qnn_ep.qnn.tensor import Array
+from qnn_ep.records import plain_record
 
 _AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -28,7 +28,7 @@ def per_axis(values: Sequence[int] | None, rank: int, default: int, name: str) -
     return tuple(values or [default] * rank)
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class Window:
     sizes: tuple[int, ...]  # The input's.
     kernel: tuple[int, ...]

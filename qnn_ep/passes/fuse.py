@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import EllipsisType
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 from qnn_ep.lowering.fused import FUSED
 from qnn_ep.passes.unit import Unit
 from qnn_ep.qnn.tensor import Array
+from qnn_ep.records import plain_record
 from qnn_ep.source import SourceGraph, SourceNode
 
 _COMMUTATIVE = ("Add", "Max", "Mul")
@@ -53,7 +54,7 @@ class OneOf:
 Operand: TypeAlias = Pattern | OneOf | str | float
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class Match:
     graph: SourceGraph
     root: SourceNode

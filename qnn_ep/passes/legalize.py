@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from qnn_ep.errors import OptionError, Unsupported
@@ -19,6 +18,7 @@ from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.ops import OpDef
 from qnn_ep.qnn.target import Target
 from qnn_ep.qnn.tensor import Tensor
+from qnn_ep.records import plain_record
 
 GraphStep: TypeAlias = Callable[[Graph, Target], Graph]
 _MAX_DEPTH = 40
@@ -28,7 +28,7 @@ class Rejected(Unsupported):
     """The backend's validator does not accept a node."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class Rule:
     ops: tuple[OpDef, ...]  # Empty for every op.
     function: Step
@@ -40,7 +40,7 @@ class Rule:
         return self.function.__name__
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class GraphRule:
     function: GraphStep
     applies: Callable[[Target], bool]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from qnn_ep.records import plain_record
 from qnn_ep.source import SourceNode
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class Unit:
     root: SourceNode  # The node that it is named after.
     members: tuple[SourceNode, ...]  # The graph's nodes that it stands for.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from qnn_ep.options import Options
 from qnn_ep.planner.assemble import join, make_variant, prepare, unportable_values
@@ -13,11 +13,12 @@ from qnn_ep.planner.cost import better_on_cpu
 from qnn_ep.planner.lower import Lowered, Lowering
 from qnn_ep.planner.partition import form_groups
 from qnn_ep.planner.plan import Partition, Stage
+from qnn_ep.records import plain_record
 from qnn_ep.runtime.backend import Backend
 from qnn_ep.runtime.compiler import BuildError
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class Settings:
     backend: Backend
     new_name: Callable[[], str]  # For a partition.

@@ -6,7 +6,6 @@ import re
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,11 +26,12 @@ from qnn_ep.planner.probe import Probe
 from qnn_ep.planner.samples import guessed_operands
 from qnn_ep.qnn.graph import Graph
 from qnn_ep.qnn.tensor import Tensor
+from qnn_ep.records import plain_record
 from qnn_ep.rewrites import check_rewrite_names
 from qnn_ep.source import SourceGraph, SourceNode, Value
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class Lowered:
     """A unit as QNN nodes. The graph has its inputs and outputs under their ONNX names."""
 

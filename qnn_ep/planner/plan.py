@@ -8,6 +8,7 @@ from enum import StrEnum
 
 import numpy as np
 
+from qnn_ep.records import plain_record
 from qnn_ep.runtime.program import Port, Variant
 from qnn_ep.source import SourceGraph, SourceNode, Value
 
@@ -43,7 +44,7 @@ class Refusal:
         return f"{self.node.op} '{self.node.label}': {self.reason}"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class Partition:
     name: str
     units: tuple[tuple[SourceNode, ...], ...]  # Its nodes, grouped as they were lowered.
@@ -95,7 +96,7 @@ class Partition:
         return replace(variant, inputs={**variant.inputs, **baked})
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class Plan:
     graph: SourceGraph  # Without the data of its constants.
     partitions: tuple[Partition, ...]

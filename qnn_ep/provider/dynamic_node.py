@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
 from qnn_ep.errors import BackendError, QnnWarning
 from qnn_ep.planner.plan import Plan
 from qnn_ep.provider.fused_node import FusedNode
+from qnn_ep.records import plain_record
 from qnn_ep.runtime.program import Variant
 from qnn_ep.source import SourceGraph, Value, read_value
 
@@ -21,7 +21,7 @@ _MAX_FALLBACKS_KEPT = 256
 _LEAST_COMPILES_TO_WARN = 8
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class Specializer:
     """What a dynamic node needs of its session."""
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from qnn_ep.qnn.ops import OpDef
 from qnn_ep.qnn.tensor import Tensor
+from qnn_ep.records import plain_record
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class Node:
     op: OpDef
     inputs: tuple[Tensor, ...]
@@ -27,7 +27,7 @@ class Node:
         return f"{self.op.name}({self.inputs}, {dict(self.params)}) -> {self.outputs}"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@plain_record
 class Graph:
     """Inputs and outputs go by their ONNX names. Each node comes after those that it reads."""
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 from qnn_ep.errors import OptionError
 from qnn_ep.options import did_you_mean
 from qnn_ep.passes.legalize import Legalizer
 from qnn_ep.qnn.graph import Graph
+from qnn_ep.records import plain_record
 from qnn_ep.rewrites import arithmetic, attention, half, phases, rows, tables
 
 ALL = "all"
 _fired: ContextVar[set[str]] = ContextVar("fired")
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class Rewrite:
     function: Callable[[Graph, Legalizer], Graph]  # Returns the same graph if nothing applies.
     effect: str

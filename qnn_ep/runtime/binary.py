@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,6 +13,7 @@ from qnn_ep.errors import InputError
 from qnn_ep.files import check_readable
 from qnn_ep.qnn.status import CallError
 from qnn_ep.qnn.target import BACKEND_KINDS
+from qnn_ep.records import plain_record
 from qnn_ep.runtime import configs, profile
 from qnn_ep.runtime.backend import Backend
 from qnn_ep.runtime.compiler import Executable
@@ -23,7 +23,7 @@ Binary: TypeAlias = bytes | memoryview
 _NOT_SUPPORTED = 1000
 
 
-@dataclass(frozen=True, eq=False)
+@plain_record
 class LoadedExecutable(Executable):
     # A backend does not hand back a binary that it has loaded, and we keep no copy.
     read_binary: Callable[[], Binary] = bytes

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from qnn_ep import _native
 from qnn_ep.errors import BackendError
 from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.status import CallError
 from qnn_ep.qnn.tensor import Array, Tensor
+from qnn_ep.records import plain_record
 from qnn_ep.runtime import marshal
 from qnn_ep.runtime.marshal import Role
 
@@ -21,7 +20,7 @@ class BuildError(BackendError):
         self.cause, self.origin = cause, origin
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class OpRecord:
     """One op as the backend knows it."""
 
@@ -30,7 +29,7 @@ class OpRecord:
     origin: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@plain_record
 class Executable:
     """A finalized graph, with the descriptors of its inputs and outputs by name."""
 

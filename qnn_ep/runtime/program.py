@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from qnn_ep import _native
 from qnn_ep.errors import BackendError
 from qnn_ep.qnn.graph import Graph
 from qnn_ep.qnn.tensor import DType, Shape
+from qnn_ep.records import plain_record
 from qnn_ep.runtime.compiler import Executable
 from qnn_ep.runtime.marshal import numpy_type
 from qnn_ep.source import ELEMENT_TYPES
 
 
-@dataclass(frozen=True, slots=True)
+@plain_record
 class Port:
     """An input or output, as ONNX sees it."""
 
@@ -25,7 +26,7 @@ class Port:
     fixed: bytes | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@plain_record
 class Variant:
     """A partition at one set of shapes. It has no graph if all its outputs folded away."""
 
