@@ -128,6 +128,7 @@ class Op:
     Sigmoid = _each()
     Tanh = _each()
     LogSoftmax = OpDef(axis=U32, beta=F32)
+    BoundedLogSoftmax = OpDef(name="LogSoftmax", axis=U32)  # Of numbers that lie close together.
     Softmax = OpDef(axis=U32, beta=F32)
 
     # Types

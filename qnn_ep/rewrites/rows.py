@@ -18,7 +18,15 @@ from qnn_ep.rewrites.views import HEIGHT, View
 _LEAST_ROWS = 33
 _WIDE_KERNEL = 128 * 128  # Input channels times output channels.
 _FASTER_FLAT = (Op.Quantize, Op.Dequantize)
-_ON_LAST_AXIS = (Op.Softmax, Op.LogSoftmax, Op.LayerNorm, Op.RmsNorm, Op.Concat, Op.Split)
+_ON_LAST_AXIS = (
+    Op.Softmax,
+    Op.LogSoftmax,
+    Op.BoundedLogSoftmax,
+    Op.LayerNorm,
+    Op.RmsNorm,
+    Op.Concat,
+    Op.Split,
+)
 
 
 def tile_rows(graph: Graph, legalizer: Legalizer) -> Graph:

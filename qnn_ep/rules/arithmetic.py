@@ -9,11 +9,12 @@ import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor
 from qnn_ep.lowering.calc import Calc
+from qnn_ep.passes.apart import MAY_VANISH
 from qnn_ep.passes.legalize import graph_rule, is_plain, on_cpu, on_htp, rule
 from qnn_ep.passes.rewrite import rewrite, with_inputs
 from qnn_ep.qnn.graph import Graph, Node
+from qnn_ep.qnn.ops import HARD_SIGMOID
 from qnn_ep.qnn.target import Target
-from qnn_ep.rules.element_types import MAY_VANISH, is_integer
 
 # Both a number in this range and its reciprocal are normal in half precision.
 _LEAST, _MOST = 2.0**-14, 2.0**14
@@ -21,6 +22,7 @@ _LEAST, _MOST = 2.0**-14, 2.0**14
 _EXP_RANGE = (-20, 12)
 # No number of half precision has a power of up to this that underflows float32.
 _SAFE_EXPONENT = 5
+_SHORT_ROW = 32
 # What HTP may run on its matrix unit, which then applies an activation from a coarse table.
 _ON_MATRIX_UNIT = (
     Op.Batchnorm, Op.Conv2d, Op.Conv3d, Op.DepthWiseConv2d, Op.ElementWiseAdd,
@@ -56,6 +58,19 @@ def power_underflow(b: Emitter, node: Node) -> Tensor | None:
     logarithm = c.mul(c.log(c.max(c.abs(x), 2.0**-24)), c.clip(y, -2048, 2048))
     result = c.where(c.less(logarithm, _EXP_RANGE[0]), 0, b.emit(Op.BoundedPower, x, y))
     return c.where(c.equal(y, 0), 1, result)
+
+
+@rule(
+    Op.BoundedPower, Op.ElementWisePower, when=on_htp,
+    quirk="A power of rows of up to 32 numbers is wrong if they were padded at their start.",
+)  # fmt: skip
+def power_of_short_rows(b: Emitter, node: Node) -> Tensor | None:
+    """Padding carries through any elementwise ops, so every such power is done on a column."""
+    y = node.output
+    if not _on_floats(node) or not 1 < y.stored_shape[-1] <= _SHORT_ROW:
+        return None
+    operands = [x if x.size == 1 else b.broadcast_to(x, y.shape) for x in node.inputs]
+    return b.reshape(b.emit(node.op, *(b.reshape(x, (-1, 1)) for x in operands)), y.shape)
 
 
 @rule(Op.ElementWiseAtan, when=on_htp, quirk="Atan of a number beyond 32768 is 131008.")
@@ -159,14 +174,44 @@ def fused_activation(graph: Graph, target: Target) -> Graph:
 
 @rule(
     Op.ElementWiseMaximum, when=on_htp,
-    quirk="`max(min(x, high), low)` of integers fails at run time unless low is less than high.",
+    quirk="`max(min(x, high), low)` is wrong, or fails at run time, unless low is less than high "
+    "and, if it is quantized, zero lies between them.",
 )  # fmt: skip
 def empty_clamp(b: Emitter, node: Node) -> Sequence[Tensor] | None:
     """With the constant as the first operand, HTP does not fuse the two."""
     x, y = node.inputs
-    if x.is_constant or not (is_integer(x) and y.is_constant and y.size == 1):
+    if x.is_constant or not (y.is_constant and y.size == 1):
         return None
     return b.emit_into(node.op, [y, x], node.outputs)
+
+
+@rule(
+    Op.ElementWiseMultiply, when=on_htp,
+    quirk="The product of [n, 1, w, c] and [n, 1, 1, c] reaches a reduction or a matrix product "
+    "with its elements mixed up.",
+)  # fmt: skip
+def product_of_lines(b: Emitter, node: Node) -> Tensor | None:
+    """The images become the rows of one."""
+    y = node.output
+    if y.rank != 4 or y.shape[1] > 1 or 1 in (y.shape[0], y.shape[2]):
+        return None
+    shapes = [(1,) * (4 - x.rank) + x.shape for x in node.inputs]
+    if all(shape[0] == 1 or shape[2] > 1 for shape in shapes):
+        return None
+    inputs = [b.reshape(x, (1, s[0], *s[2:])) for x, s in zip(node.inputs, shapes, strict=True)]
+    rows = y.like((1, y.shape[0], *y.shape[2:]))
+    return b.reshape(b.emit_into(node.op, inputs, [rows])[0], y.shape)
+
+
+@rule(
+    Op.ElementWiseNeuron, when=on_htp,
+    quirk="A float HardSigmoid of more than 8 rows can mix up elements, as it does after a Pad.",
+)  # fmt: skip
+def tall_hard_sigmoid(b: Emitter, node: Node) -> Tensor | None:
+    c, x, params = Calc(b), node.inputs[0], node.params
+    if not _on_floats(node) or params["operation"] != HARD_SIGMOID or x.size in x.shape[-1:]:
+        return None
+    return c.clip(c.add(c.mul(x, params["alpha"]), params["beta"]), 0, 1)
 
 
 @rule(Op.ElementWiseMod, when=on_cpu, quirk="Mod rounds integers to float32.")

@@ -10,11 +10,11 @@ from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.maths import add, padded, padded_on, resized, total
 from qnn_ep.lowering.taps import spread_out
 from qnn_ep.lowering.window import span
-from qnn_ep.passes.legalize import graph_rule, is_plain, on_htp, rule
+from qnn_ep.passes.apart import is_pad, recomputed
+from qnn_ep.passes.legalize import graph_rule, on_htp, rule
 from qnn_ep.passes.rewrite import rewrite
 from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.target import Target
-from qnn_ep.qnn.tensor import HALF_MAX
 
 _TILE_ROWS = 8
 
@@ -48,6 +48,19 @@ def dilated_conv(b: Emitter, node: Node) -> Tensor | None:
     wider = {**params, "pad_amount": (rows, (before, after + 1))}
     y = b.emit(node.op, *node.inputs, shape=resized(y.shape, 2, width + 1), **wider)
     return b.slice(y, 2, 0, width)
+
+
+@rule(
+    Op.Conv2d,
+    when=on_htp,
+    quirk="A convolution with one filter is wrong, or fails to finalize, when padding enlarges a "
+    "line of pixels that is no longer than the kernel. Declined.",
+)
+def conv_of_short_line(b: Emitter, node: Node) -> None:
+    sizes, (*output, filters) = node.inputs[0].shape[1:3], node.output.shape[1:]
+    is_short = min(sizes) == 1 and max(sizes) <= max(_spans(node))
+    grows = any(new > old for new, old in zip(output, sizes, strict=True))
+    require(not (filters == 1 and is_short and grows), "HTP miscomputes so small a convolution")
 
 
 @rule(
@@ -109,31 +122,64 @@ def narrow_depthwise(b: Emitter, node: Node) -> None:
     require(safe, "HTP has no correct 8-bit form of this depthwise convolution")
 
 
+@rule(
+    Op.Conv2d,
+    Op.DepthWiseConv2d,
+    when=on_htp,
+    quirk="A 1x1 convolution with a stride can be wrong if it is depthwise, or its height is 1.",
+)
+def strided_pointwise(b: Emitter, node: Node) -> Tensor | None:
+    """The stride becomes a slice."""
+    (x, w, *bias), params = node.inputs, node.params
+    is_faulty = node.op is Op.DepthWiseConv2d or x.shape[1] == 1
+    if not is_faulty or w.shape[:2] != (1, 1) or max(params["stride"]) == 1:
+        return None
+    for axis, step in enumerate(params["stride"], 1):
+        x = b.slice(x, axis, 0, None, step)
+    return b.emit_into(node.op, [x, w, *bias], node.outputs, **{**params, "stride": (1, 1)})[0]
+
+
+@rule(
+    Op.Conv2d,
+    when=on_htp,
+    quirk="A convolution whose kernel is the size of the image, and that makes one pixel, ignores "
+    "its padding.",
+)
+def whole_image_kernel(b: Emitter, node: Node) -> Tensor | None:
+    """With a stride of 1 it makes more pixels, of which the first is the one."""
+    (x, w, *_), y, pads = node.inputs, node.output, node.params["pad_amount"]
+    if x.shape[1:3] != w.shape[:2] or y.shape[1:3] != (1, 1) or not any(p[0] for p in pads):
+        return None
+    sizes = [x.shape[1 + i] + sum(pads[i]) - _spans(node)[i] + 1 for i in (0, 1)]
+    require(sizes != [1, 1], "HTP has no correct form of this dilated convolution")
+    dense = y.like((y.shape[0], *sizes, y.shape[3]))
+    b.emit_into(node.op, node.inputs, [dense], **{**node.params, "stride": (1, 1)})
+    return b.select_ranges(dense, [range(size) for size in y.shape])
+
+
 @graph_rule(
     when=on_htp,
-    quirk="HTP merges a float Pad into the convolution after it, which is then wrong, or crashes, "
+    quirk="HTP merges a Pad into the convolution after it, which is then wrong, or crashes, "
     "if a window lies wholly in the padding.",
 )
 def wide_pad_before_conv(graph: Graph, target: Target) -> Graph:
-    """A clamp to the whole range of half precision keeps the two apart."""
     producers = graph.producers()
 
     def step(b: Emitter, node: Node) -> Tensor | None:
-        if node.op not in (Op.Conv2d, Op.Conv3d, Op.DepthWiseConv2d) or not is_plain(node):
+        if node.op not in (Op.Conv2d, Op.Conv3d, Op.DepthWiseConv2d):
             return None
         x, *weights = node.inputs
         source, order = producers.get(x), list(range(x.rank))
         pads = np.array([(0, 0), *node.params["pad_amount"], (0, 0)])
-        while source and source.op in (Op.Transpose, Op.Pad):
-            if source.op is Op.Pad:
+        while source and (source.op is Op.Transpose or is_pad(source)):
+            if is_pad(source):
                 pads += [source.params["pad_amount"][axis] for axis in order]
             else:
                 order = [source.params["perm"][axis] for axis in order]
             source = producers.get(source.inputs[0])
         if np.all(pads[1:-1].max(axis=1) < _spans(node)):
             return None
-        apart = b.emit(Op.ReluMinMax, x, min_value=-HALF_MAX, max_value=HALF_MAX)
-        return b.emit_into(node.op, [apart, *weights], node.outputs, **node.params)[0]
+        return b.emit_into(node.op, [recomputed(b, x), *weights], node.outputs, **node.params)[0]
 
     return rewrite(graph, target, step)
 

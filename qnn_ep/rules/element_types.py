@@ -8,14 +8,12 @@ import numpy as np
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.calc import Calc
+from qnn_ep.passes.apart import MAY_VANISH, recomputed
 from qnn_ep.passes.legalize import graph_rule, is_plain, on_cpu, on_htp, rule
 from qnn_ep.passes.rewrite import rewrite
 from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.target import Target
 from qnn_ep.qnn.tensor import BOOL, FLOAT16, FLOAT32, HALF_MAX, INT32, MAX_RANK, DType
-
-# HTP's compiler drops these where they change nothing, which makes other nodes neighbours.
-MAY_VANISH = (Op.Cast, Op.Reshape, Op.Transpose)
 
 
 def _computed_in(b: Emitter, node: Node, own: DType, wide: DType, start: int = 0) -> list[Tensor]:
@@ -124,7 +122,9 @@ def infinity_by_sign(b: Emitter, node: Node) -> Tensor | None:
 
 
 @graph_rule(
-    when=on_htp, quirk="A cast from float to integer and back is dropped, so the fraction stays."
+    when=on_htp,
+    quirk="A cast from float to integer is merged with the next cast: back to float it keeps the "
+    "fraction, and on to int64 it rounds.",
 )
 def cast_round_trip(graph: Graph, target: Target) -> Graph:
     """Puts an op between the two that changes no integer."""
@@ -135,9 +135,9 @@ def cast_round_trip(graph: Graph, target: Target) -> Graph:
             truncated.add(y)
 
     def step(b: Emitter, node: Node) -> Sequence[Tensor] | None:
-        if node.op is not Op.Cast or node.inputs[0] not in truncated or not node.output.is_float:
+        if node.op is not Op.Cast or node.inputs[0] not in truncated:
             return None
-        return b.emit_into(Op.Cast, [_recomputed(b, node.inputs[0])], node.outputs)
+        return b.emit_into(Op.Cast, [recomputed(b, node.inputs[0])], node.outputs)
 
     return rewrite(graph, target, step) if truncated else graph
 
@@ -148,11 +148,6 @@ def integer_reshape(graph: Graph, target: Target) -> Graph:
         x, y = node.inputs[0], node.output
         if node.op is not Op.Reshape or not is_integer(x) or not x.rank == y.rank == MAX_RANK:
             return None
-        return b.emit_into(Op.Reshape, [_recomputed(b, b.reshape(x, (-1,)))], [y])
+        return b.emit_into(Op.Reshape, [recomputed(b, b.reshape(x, (-1,)))], [y])
 
     return rewrite(graph, target, step)
-
-
-def _recomputed(b: Emitter, x: Tensor) -> Tensor:
-    """The same integers, out of an op that HTP's compiler does not remove."""
-    return b.emit(Op.ElementWiseMaximum, x, b.constant(-(2**31), INT32))

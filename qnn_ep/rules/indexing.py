@@ -10,6 +10,7 @@ import numpy as np
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.calc import Calc
 from qnn_ep.lowering.positions import element_positions, gather_at
+from qnn_ep.passes.apart import is_uniform
 from qnn_ep.passes.legalize import on_htp, rule
 from qnn_ep.qnn.graph import Node
 from qnn_ep.qnn.tensor import INT32
@@ -50,6 +51,47 @@ def gather_of_short_rows(b: Emitter, node: Node) -> Tensor | None:
     picked = gather_at(b, b.reshape(columns, (-1, x.shape[axis])), b.reshape(indices, (-1,)), 1)
     rows = b.transpose(b.reshape(picked, (-1, inner, indices.size)), (0, 2, 1))
     return b.reshape(rows, node.output.shape)
+
+
+@rule(
+    Op.Gather, when=on_htp,
+    quirk="An 8-bit Gather on a last axis of more than 256 elements picks wrong ones.",
+)  # fmt: skip
+def long_byte_gather(b: Emitter, node: Node) -> Tensor | None:
+    (x, indices), y = node.inputs, node.output
+    if node.params["axis"] != x.rank - 1 or x.stored_dtype.itemsize > 1 or x.shape[-1] <= 256:
+        return None
+    inputs = [b.reshape(x, (-1, x.shape[-1], 1)), b.reshape(indices, (-1,))]
+    picked = y.like((inputs[0].shape[0], indices.size, 1))
+    return b.reshape(b.emit_into(Op.Gather, inputs, [picked], axis=1)[0], y.shape)
+
+
+@rule(Op.StridedSlice, when=on_htp, quirk="A slice of integers with a step can fail to finalize.")
+def stepped_integers(b: Emitter, node: Node) -> Tensor | None:
+    x, ranges = node.inputs[0], [range(*triple) for triple in node.params["ranges"]]
+    if not is_integer(x) or all(kept.step <= 1 for kept in ranges):
+        return None
+    for axis, kept in enumerate(ranges):
+        if kept.step > 1:
+            x, ranges[axis] = b.take(x, np.array(kept), axis), range(len(kept))
+    return b.select_ranges(x, ranges)
+
+
+@rule(
+    Op.Concat, when=on_htp,
+    quirk="A Concat of integers with one number becomes a Pad, which can fail to finalize.",
+)  # fmt: skip
+def integer_filling(b: Emitter, node: Node) -> Tensor | None:
+    """A Gather leaves room for that part, and a Select fills it."""
+    parts, axis, y = list(node.inputs), node.params["axis"], node.output
+    place = next((i for i, x in enumerate(parts) if is_integer(x) and is_uniform(x)), None)
+    if place is None or len(parts) == 1:
+        return None
+    filling, start = parts.pop(place), sum(x.shape[axis] for x in parts[:place])
+    size, rest = filling.shape[axis], b.concat(parts, axis)
+    picks = np.insert(np.arange(rest.shape[axis]), start, np.full(size, -1))
+    is_gap = b.constant((picks < 0).reshape(-1, *[1] * (y.rank - 1 - axis)))
+    return Calc(b).where(is_gap, filling.value.flat[0].item(), b.take(rest, picks.clip(0), axis))
 
 
 @rule(Op.GatherElements, when=on_htp, quirk="GatherElements keeps only 16 bits of an index.")

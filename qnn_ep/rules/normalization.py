@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from qnn_ep.lowering import Emitter, Op, Tensor, require
+from qnn_ep.lowering.calc import Calc
 from qnn_ep.lowering.maths import add, multiply, power, reduced
 from qnn_ep.passes.legalize import on_cpu, on_htp, rule
 from qnn_ep.qnn.graph import Node
+
+_NEGLIGIBLE_GAP = 32
 
 
 @rule(Op.RmsNorm, when=on_cpu, quirk="RmsNorm adds its epsilon after the square root.")
@@ -20,10 +23,24 @@ def rms_norm_epsilon(b: Emitter, node: Node) -> Tensor:
 @rule(Op.LogSoftmax, when=on_htp, quirk="LogSoftmax over a single element is not 0.")
 def log_softmax_of_one(b: Emitter, node: Node) -> Tensor | None:
     x = node.inputs[0]
-    if x.shape[node.params["axis"]] > 1:
+    if x.shape[node.params["axis"]] > 1 or not x.is_float:
         return None
-    require(x.is_float, "HTP has no correct quantized LogSoftmax over a single element")
     return multiply(b, x, 0)
+
+
+@rule(
+    Op.LogSoftmax,
+    when=on_htp,
+    quirk="LogSoftmax is wrong for elements that are more than 88 below the largest, and quantized "
+    "for a narrow range too.",
+)
+def log_softmax_underflow(b: Emitter, node: Node) -> Tensor | None:
+    """What lies too far down to count in the sum is added on afterwards."""
+    c, x, axis = Calc(b), node.inputs[0], node.params["axis"]
+    require(x.is_float, "HTP has no correct quantized LogSoftmax")
+    gaps = c.sub(x, c.reduce(Op.ReduceMax, x, axis))
+    near = c.clip(gaps, -_NEGLIGIBLE_GAP, 0)
+    return c.add(b.emit(Op.BoundedLogSoftmax, near, axis=axis), c.sub(gaps, near))
 
 
 @rule(

@@ -29,7 +29,7 @@ def _is_global(win: Window) -> bool:
     return win.kernel == win.sizes and not _is_padded(win)
 
 
-def _averages_correctly(win: Window, *, quantized: bool) -> bool:
+def _averages_correctly(win: Window, channels: int, *, quantized: bool) -> bool:
     if _is_global(win):
         return True
     if max(win.kernel) >= _TILE:
@@ -38,7 +38,8 @@ def _averages_correctly(win: Window, *, quantized: bool) -> bool:
         return not _is_padded(win) and min(win.strides) > 1 and win.output[1] > 2
     side = win.kernel[0]
     centred = win.kernel == (side, side) and side % 2 and set(win.pad_pairs) == {(side // 2,) * 2}
-    return not _is_padded(win) or bool(centred and win.strides == (1, 1))
+    fits = min(win.sizes) >= side and channels > 1
+    return not _is_padded(win) or bool(centred and fits and win.strides == (1, 1))
 
 
 @rule(
@@ -49,7 +50,7 @@ def _averages_correctly(win: Window, *, quantized: bool) -> bool:
 )
 def average_pool(b: Emitter, node: Node) -> Tensor | None:
     x, win = node.inputs[0], _window(node)
-    if _averages_correctly(win, quantized=not x.is_float):
+    if _averages_correctly(win, x.shape[3], quantized=not x.is_float):
         return None
     require(x.is_float, "HTP has no correct quantized form of this average pool")
     counts_padding = node.params.get("count_pad_for_edges", False)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from qnn_ep.lowering import Emitter, Op, Tensor
+from qnn_ep.passes.apart import recomputed
 from qnn_ep.passes.conversions import convert
 from qnn_ep.passes.legalize import graph_rule, on_htp
 from qnn_ep.passes.rewrite import rewrite, without_dead_nodes
@@ -56,6 +55,4 @@ def conversions_at_the_edge(graph: Graph, target: Target) -> Graph:
 
 def _set_apart(b: Emitter, x: Tensor, shape: Shape) -> Tensor:
     """The same values, from an op that is not merged into the graph's input."""
-    grid = Grid.of(x).unsigned()
-    least = Tensor((1,), grid.dtype, grid.encoding, np.zeros(1, grid.dtype))
-    return b.emit(Op.ElementWiseMaximum, b.reshape(convert(b, x, grid), shape), least, shape=shape)
+    return recomputed(b, b.reshape(convert(b, x, Grid.of(x).unsigned()), shape))

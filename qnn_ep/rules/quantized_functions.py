@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from math import prod
 
+import numpy as np
+
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.passes.conversions import convert
 from qnn_ep.passes.legalize import on_htp, rule
 from qnn_ep.passes.quantized.tables import look_up
 from qnn_ep.passes.raw import rescaled
-from qnn_ep.qnn.encodings import UINT8, UINT16, Grid
+from qnn_ep.qnn.encodings import UINT8, UINT16, Grid, real
 from qnn_ep.qnn.folding import FOLDS
 from qnn_ep.qnn.graph import Node
 from qnn_ep.qnn.ops import HARD_SIGMOID
+from qnn_ep.qnn.tensor import FLOAT32
 
 _ALWAYS_TABULATED = (
     Op.ElementWiseCeil, Op.ElementWiseFloor, Op.ElementWiseLog, Op.ElementWiseRound,
 )  # fmt: skip
 _APPROXIMATED = (Op.ElementWiseAtan, Op.ElementWiseSin, Op.Elu, Op.Gelu, Op.Sigmoid, Op.Tanh)
 _FINEST_STEP = 2.0**-18
+_TOP = 65535
 _UNIT_GRID = Grid(UINT16, 2.0**-16, 0)
 _TANH_GRID = Grid(UINT16, 2.0**-15, 1 << 15)
 
@@ -63,6 +67,21 @@ def wide_functions(b: Emitter, node: Node) -> Tensor | None:
     if not (grid and grid.is_wide) or (node.op in _APPROXIMATED and grid.scale >= _FINEST_STEP):
         return None
     return look_up(b, node.inputs[0], lambda x: FOLDS[node.op](x, **node.params), grid)
+
+
+@rule(
+    Op.ReluMinMax,
+    when=on_htp,
+    quirk="A quantized clamp to a range that lacks zero can ignore the bound that is nearer zero.",
+)
+def clamp_without_zero(b: Emitter, node: Node) -> Tensor | None:
+    grid, low, high = _output_grid(node), node.params["min_value"], node.params["max_value"]
+    if grid is None or low <= 0 <= high:
+        return None
+    x = convert(b, node.inputs[0], grid)
+    for op, bound in ((Op.ElementWiseMaximum, low), (Op.ElementWiseMinimum, high)):
+        x = b.emit(op, x, convert(b, b.constant(bound, FLOAT32), grid))
+    return x
 
 
 @rule(
@@ -150,11 +169,34 @@ def scalar_addend(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
     return b.emit_into(node.op, [c, x], node.outputs)
 
 
+@rule(
+    Op.ElementWiseSubtract,
+    when=on_htp,
+    quirk="In 16 bits, a negative scalar is taken wrongly from a tensor that is all negative.",
+)
+def negative_subtrahend(b: Emitter, node: Node) -> tuple[Tensor, ...] | None:
+    (x, c), grid = node.inputs, _output_grid(node)
+    if not (grid and grid.is_wide and c.is_constant and c.size == 1 and real(c).item() < 0):
+        return None
+    size = Grid(UINT16, -real(c).item() / _TOP, 0)
+    addend = Tensor(c.shape, UINT16, size.encoding, np.full(c.shape, _TOP, UINT16))
+    return b.emit_into(Op.ElementWiseAdd, [x, addend], node.outputs)
+
+
 @rule(Op.Tanh, when=on_htp)
 def wide_tanh(b: Emitter, node: Node) -> Tensor | None:
     """In 16 bits there is a kernel for just one output encoding."""
     grid = _output_grid(node)
     return _by_way_of(b, node, _TANH_GRID) if grid and grid.is_wide and grid != _TANH_GRID else None
+
+
+@rule(Op.Tanh, when=on_htp, quirk="A 16-bit Tanh of exactly 16 rows is wrong.")
+def tanh_of_16_rows(b: Emitter, node: Node) -> Tensor | None:
+    x, y, grid = node.inputs[0], node.output, _output_grid(node)
+    if not (grid and grid.is_wide) or (1, 1, *x.shape)[-3:-1] != (1, 16):
+        return None
+    folded = b.reshape(x, (-1, 2, 8, x.shape[-1]))
+    return b.reshape(b.emit_into(Op.Tanh, [folded], [y.like(folded.shape)])[0], y.shape)
 
 
 @rule(

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from qnn_ep.lowering import Emitter, Op, Tensor, require
 from qnn_ep.lowering.sampling import Axis, interpolation
 from qnn_ep.lowering.taps import CONSTANT, EDGE, REFLECT, padded_by_gather, weighted_taps
+from qnn_ep.passes.apart import is_pad, is_uniform
 from qnn_ep.passes.legalize import graph_rule, on_cpu, on_htp, rule
 from qnn_ep.passes.rewrite import rewrite
 from qnn_ep.qnn.graph import Graph, Node
 from qnn_ep.qnn.target import Target
-from qnn_ep.qnn.tensor import INT32
 
 
 def _gathered(b: Emitter, node: Node, mode: str) -> Tensor:
@@ -44,30 +48,44 @@ def reflect_pad_of_five_axes(b: Emitter, node: Node) -> Tensor | None:
 
 @graph_rule(
     when=on_htp,
-    quirk="A constant Pad of several axes writes wrong values if it pads the last axis only at "
-    "its end.",
+    quirk="A constant Pad that pads the last axis only at its end can leave wrong values there. "
+    "So can a quantized Concat with one number.",
 )
 def pad_at_end_of_last_axis(graph: Graph, target: Target) -> Graph:
-    """The axis is padded at its start instead, and a Gather moves that value to the end.
+    """The padding is joined on as a constant instead.
 
     This waits for the layout pass, after which most images have their channels last.
     """
 
     def step(b: Emitter, node: Node) -> Tensor | None:
-        # A quantized Pad has a definition of its own, for the type of its value.
-        if node.op.name != Op.Pad.name or node.params["scheme"] != CONSTANT:
+        x, y = node.inputs[0], node.output
+        if node.op is Op.Concat and node.params["axis"] == y.rank - 1 and y.encoding:
+            return _joined(b, node.inputs, y) if is_uniform(node.inputs[-1]) else None
+        if not is_pad(node) or node.params["scheme"] != CONSTANT:
             return None
-        y, (*others, (before, after)) = node.output, node.params["pad_amount"]
-        if before or not after or not any(map(any, others)):
+        *others, (before, after) = node.params["pad_amount"]
+        if before or not after:
             return None
-        size = y.shape[-1] - after
-        shifted = y.like((*y.shape[:-1], 1 + size))
-        params = {**node.params, "pad_amount": [*others, (1, 0)]}
-        b.emit_into(node.op, node.inputs, [shifted], **params)
-        order = b.constant([*range(1, 1 + size), *[0] * after], INT32)
-        return b.emit_into(Op.Gather, [shifted, order], [y], axis=y.rank - 1)[0]
+        if any(map(any, others)):
+            params = {**node.params, "pad_amount": [*others, (0, 0)]}
+            (x,) = b.emit_into(node.op, [x], [y.like((*y.shape[:-1], x.shape[-1]))], **params)
+        value = np.array(node.params.get("pad_constant_value", 0))
+        stored = y.encoding.quantize(value, y.dtype) if y.encoding else value.astype(y.dtype)
+        shape = *y.shape[:-1], after
+        return _joined(b, [x, Tensor(shape, y.dtype, y.encoding, np.full(shape, stored))], y)
 
     return rewrite(graph, target, step)
+
+
+def _joined(b: Emitter, parts: Sequence[Tensor], y: Tensor) -> Tensor:
+    """On the last axis. If quantized, the last part goes first, and a Gather moves it back."""
+    axis = y.rank - 1
+    if not y.encoding:
+        return b.emit_into(Op.Concat, parts, [y], axis=axis)[0]
+    (turned,) = b.emit_into(Op.Concat, [parts[-1], *parts[:-1]], [y.like()], axis=axis)
+    order = np.roll(np.arange(y.shape[-1]), -parts[-1].shape[-1])
+    columns = b.take(b.reshape(turned, (-1, y.shape[-1], 1)), order, 1)  # See long_byte_gather.
+    return b.emit_into(Op.Reshape, [columns], [y])[0]
 
 
 @rule(

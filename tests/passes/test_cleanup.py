@@ -4,8 +4,8 @@ from support import Model, check, normal, qnn_ops
 def test_a_repeated_node_runs_once(backend):
     m = Model()
     x = m.input(normal(3, 4))
-    m.Add(m.Sigmoid(x), m.Sigmoid(x))
-    assert qnn_ops(check(m, backend_type=backend)) == ["Sigmoid", "ElementWiseAdd"]
+    m.Mul(m.Sigmoid(x), m.Sigmoid(x))
+    assert qnn_ops(check(m, backend_type=backend)) == ["Sigmoid", "ElementWiseMultiply"]
 
 
 def test_nodes_that_differ_in_a_parameter_both_run():

@@ -65,12 +65,31 @@ def softmax(dtype, size, scale):
     return m.finish(m.Softmax(m.x(8, 1000 if size == 1 else 16)), encoding=(scale, m.dtype.type(0)))
 
 
+def clamped_sum():
+    m = Quantized("uint8")
+    return m.finish(m.Clip(requantized(m, m.Add(m.x(4, 8), m.x(4, 8))), 1.0, 2.0))
+
+
+def negative_difference():
+    m = Quantized("uint16")
+    x = m.x(values=m.rng.uniform(-3, -1, (1, 1, 8, 8)))
+    y = requantized(m, m.Conv(x, m.w(values=np.ones((1, 1, 1, 1)))))
+    return m.finish(m.Sub(y, m.c(-1.0)))
+
+
+def tanh_of_rows():
+    m = Quantized("uint16")
+    return m.finish(m.Tanh(m.x(16, 4)))
+
+
 # The rule, a model that needs it, and the steps that the result may then be off.
 FAULTS = [
     ("bias_scale", lambda: case("conv_bias_scale", "uint8"), 1),
     ("choice_of_one", maximum_of_itself, 2),
+    ("clamp_without_zero", clamped_sum, 2),
     ("conversions_at_the_edge", lambda: case("matmul_uint16", "uint8"), 1),
     ("narrow_rms_norm", lambda: case("rms_norm", "uint8", (8, 7, 4)), 1),
+    ("negative_subtrahend", negative_difference, 8),
     ("pointwise_depthwise", scaled_channels, 4),
     (
         "quantized_running_sum",
@@ -82,6 +101,7 @@ FAULTS = [
     ("softmax_encoding", lambda: case("softmax", "uint8", output_slack=(1, 0)), 1),
     ("softmax_encoding", lambda: softmax("uint8", 1, 5e-5), 1),
     ("softmax_of_fine_steps", lambda: softmax("uint16", 0.01, 2.0**-16), 32),
+    ("tanh_of_16_rows", tanh_of_rows, 64),
     ("vanishing_weights", lambda: case("conv_dead_channel", "uint16"), 4),
     ("vanishing_weights", lambda: case("conv_depthwise_dead_channel", "uint16"), 8),
     ("wide_functions", lambda: case("log", "uint16"), 1),

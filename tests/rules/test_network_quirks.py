@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Model, check, normal, single
+from support import Model, check, check_declined, normal, single
 
 from qnn_ep.errors import BackendError
 
@@ -35,6 +35,26 @@ def merged_heads(batch, rows, width):
     weights, values = normal(batch, batch, rows, rows), normal(batch, batch, rows, width)
     y = m.Transpose(m.MatMul(m.input(weights), m.input(values)), perm=[0, 2, 1, 3])
     m.MatMul(m.Reshape(y, [batch, rows, -1]), normal(batch * width, 40))
+    return m
+
+
+def product_of_padded_rows():
+    m = Model()
+    m.MatMul(m.Pad(m.Abs(m.input(normal(4, 8))), [0, 0, 0, 2], 3.0), normal(10, 4))
+    return m
+
+
+def product_between_views(shape, before, after):
+    m = Model()
+    rows = m.Reshape(m.Sub(m.input(normal(*shape)), 2.0), before)
+    m.Relu(m.Reshape(m.MatMul(rows, normal(before[-1], 4)), after))
+    return m
+
+
+def scaled_then_strided():
+    m = Model()
+    y = m.Conv(m.input(normal(1, 32, 1, 24)), normal(32, 1, 1, 1), group=32)
+    m.Conv(y, normal(32, 32, 1, 1), strides=[2, 2])
     return m
 
 
@@ -95,6 +115,16 @@ WRONG = [
     ("wide_max_pool", "htp", pool("MaxPool", (1, 40, 13, 15), [7, 7], 2, pads=[3] * 4)),
     ("edge_pad", "htp", single("Pad", normal(1, 8, 40), [0, 0, 5, 0, 0, 6], mode="edge")),
     ("pad_at_end_of_last_axis", "htp", single("Pad", normal(2, 2), [0, 0, 1, 2], 2.0)),
+    ("pad_at_end_of_last_axis", "htp", product_of_padded_rows()),
+    ("log_softmax_underflow", "htp", single("LogSoftmax", normal(4, 18, scale=100))),
+    ("whole_image_kernel", "htp", conv((1, 4, 3, 3), (32, 4, 3, 3), strides=[3, 3], pads=[1] * 4)),
+    ("strided_pointwise", "htp", scaled_then_strided()),
+    (
+        "product_split_into_heads",
+        "htp",
+        product_between_views((8, 5, 3, 3), [120, 3], [4, 5, 3, 8]),
+    ),
+    ("product_split_into_heads", "htp", product_between_views((64,), [32, 2], [128])),
     ("log_softmax_of_one", "htp", single("LogSoftmax", normal(4, 1, scale=8))),
     ("product_split_into_heads", "htp", heads(4, 4, 20)),
     ("product_split_into_heads", "htp", merged_heads(4, 1, 32)),
@@ -131,6 +161,22 @@ def test_dilated_conv_after_a_pad_of_its_own():
 def test_grouped_transposed_conv(cpu_backend):
     """Without the workaround, the process dies."""
     check(conv((1, 8, 5, 3), (8, 4, 2, 5), "ConvTranspose", group=2), backend_type="cpu")
+
+
+def test_a_single_filter_on_a_short_line_is_declined():
+    check_declined(conv((1, 8, 1, 2), (1, 8, 2, 2), pads=[1] * 4), "so small a convolution")
+
+
+def test_a_pad_of_five_axes_keeps_its_value():
+    check(single("Pad", np.float16(normal(1, 8, 4, 4, 4)), [0, 1, 1, 1, 0] * 2, np.float16(3)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 8, 8), (1, 8, 1, 8)], ids=["one channel", "one row"])
+def test_a_quantized_average_leaves_the_padding_out(shape):
+    m, zero = Model(), np.uint8(128)
+    x = m.qdq(m.input(normal(*shape)), 0.04, zero)
+    m.qdq(m.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4), 0.02, zero)
+    check(m, atol=0.05)
 
 
 def test_narrow_depthwise():

@@ -35,9 +35,34 @@ def cast_round_trip():
     return m
 
 
-def empty_clamp():
+def empty_clamp(dtype, low):
     m = Model()
-    m.Max(m.Min(m.input(np.arange(-4, 4)), 0), 0)
+    m.Max(m.Min(m.input(np.arange(-4, 4, dtype=dtype)), np.zeros((), dtype)), np.array(low, dtype))
+    return m
+
+
+def after_pad(op, shape, pads, *operands):
+    m = Model()
+    m.node(op, m.Pad(m.Abs(m.input(normal(*shape))), pads), *operands)
+    return m
+
+
+def filled_integers():
+    m = Model()
+    m.Pad(m.Slice(m.input(integers(8, 32)), [2], [4], [1]), [0, 1, 0, 2])
+    return m
+
+
+def reversed_bytes():
+    m, zero = Model(), np.uint8(128)
+    x = m.qdq(m.input(np.round(normal(2, 289) * 8)), 1.0, zero)
+    m.qdq(m.Gather(x, np.arange(288)[::-1], axis=1), 1.0, zero)
+    return m
+
+
+def mean_of_products():
+    m = Model()
+    m.ReduceMean(m.Mul(m.input(normal(2, 1, 5, 4)), m.input(normal(2, 1, 1, 4))), [2])
     return m
 
 
@@ -58,13 +83,15 @@ ON_HTP = [
     ("arg_extreme", single("ArgMin", np.round(np.abs(normal(300, 2))), axis=1)),
     ("atan_overflow", single("Atan", floats(-40000, 1, 60000))),
     ("cast_round_trip", cast_round_trip()),
+    ("cast_round_trip", single("Cast", floats(-2.75, -0.75, 0.75, 1.5, 2.75), to=7)),
     ("cast_to_bool", single("Cast", floats(-2, -0.25, 0, 0.5, 3), to=9)),
     ("cast_to_bool", single("Cast", np.array([-2, 0, 256], "i4"), to=9)),
     ("division_as_shift", single("Div", integers(64), np.int32(4))),
     ("divisor_range", single("Div", floats(3e4, 1, -500), floats(3e4, 2, 6e4), inputs=2)),
     ("divisor_range", single("Div", floats(2**-10, 2**-12), floats(2**-20, 2**-18), inputs=2)),
     ("divisor_range", single("Div", floats(3e4, 1, -500), floats(3e4, 2, 6e4))),
-    ("empty_clamp", empty_clamp()),
+    ("empty_clamp", empty_clamp("i8", 0)),
+    ("empty_clamp", empty_clamp("f2", 2)),
     ("exp_underflow", single("Exp", -np.arange(0, 3000, 8, dtype="f4"))),
     ("five_axes", five_axes()),
     ("fused_activation", after_product("Sigmoid")),
@@ -72,18 +99,24 @@ ON_HTP = [
     ("gather_of_short_rows", single("Gather", integers(18, 2), indices(18, 300), inputs=2)),
     ("gather_of_short_rows", single("Gather", integers(3, 18, 8), indices(18, 300), axis=1)),
     ("infinity_by_sign", single("IsInf", np.array([np.inf, -np.inf], "f2"), detect_positive=0)),
+    ("integer_filling", filled_integers()),
     ("integer_reshape", single("Reshape", LARGE.reshape(2, 2, 4, 4, 4), [4, 4, 4, 2, 2])),
     ("integer_scatter", single("ScatterND", LARGE, [[2], [2]], LARGE[:2], reduction="add")),
     ("integer_sum", single("ReduceSum", integers(32, 8, bits=28), [1])),
     ("large_angles", single("Sin", np.arange(100, dtype="f4"))),
+    ("long_byte_gather", reversed_bytes()),
     (
         "long_gather_elements",
         single("GatherElements", normal(2, 70000), indices(70000, 2, 90), inputs=2, axis=1),
     ),
     ("long_running_sum", single("CumSum", np.abs(normal(5000)), 0)),
     ("long_running_sum", single("CumSum", integers(8, 64, bits=26), 1)),
+    ("power_of_short_rows", after_pad("Pow", (3, 4), [0, 2, 0, 0], 3.0)),
     ("power_underflow", single("Pow", floats(0, 2, 2, 0.5), floats(0, -200, -999, 3), inputs=2)),
+    ("product_of_lines", mean_of_products()),
     ("scaled_sum", scaled_sum()),
+    ("stepped_integers", single("Slice", integers(8, 4, 2), [0], [4], [0], [2])),
+    ("tall_hard_sigmoid", after_pad("HardSigmoid", (9, 40, 3), [0, 1, 0, 0, 2, 0])),
     ("top_k_order", single("TopK", np.round(normal(8, 40)), [9], outputs=2)),
 ]  # fmt: skip
 ON_CPU = [

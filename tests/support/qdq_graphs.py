@@ -87,7 +87,7 @@ class Network(Quantized):
             other = values[self.rng.integers(len(values))]
             before = len(self._nodes)
             values.append(self.requantized(layer(self, values[-1], other, int(channels))))
-            if self._is_flat:  # As in (1 - x) + x, which no model has.
+            if self._is_flat:  # A constant leaves the layers after it nothing to test.
                 del self._nodes[before:], values[-1]
         self._outputs = list(dict.fromkeys([values[-1], str(self.rng.choice(values[2:]))]))
 
