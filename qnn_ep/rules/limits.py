@@ -45,10 +45,12 @@ def five_axes(b: Emitter, node: Node) -> Sequence[Tensor] | None:
 
 
 def _may_be_simplified(node: Node) -> bool:
-    """HTP's compiler treats a constant operand or filling as if there were four axes."""
+    """HTP's compiler rewrites constant and repeated operands as if there were four axes."""
     if node.params.get("pad_constant_value"):
         return True
-    return node.op.layout is Layout.ELEMENTWISE and any(x.is_constant for x in node.inputs)
+    repeats = len(set(node.inputs)) < len(node.inputs)
+    is_special = repeats or any(x.is_constant for x in node.inputs)
+    return node.op.layout is Layout.ELEMENTWISE and is_special
 
 
 @rule()

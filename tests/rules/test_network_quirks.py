@@ -171,6 +171,13 @@ def test_a_pad_of_five_axes_keeps_its_value():
     check(single("Pad", np.float16(normal(1, 8, 4, 4, 4)), [0, 1, 1, 1, 0] * 2, np.float16(3)))
 
 
+def test_the_square_of_a_tile_of_five_axes():
+    m = Model()
+    y = m.Tile(m.input(normal(2, 4, 8, 1, 3)), [1, 1, 1, 2, 1])
+    m.Mul(y, y)
+    check(m)
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 8, 8), (1, 8, 1, 8)], ids=["one channel", "one row"])
 def test_a_quantized_average_leaves_the_padding_out(shape):
     m, zero = Model(), np.uint8(128)
