@@ -121,9 +121,10 @@ def summary(models: dict[Path, Pair], soc: int) -> list[tuple[str, str, str]]:
     return rows
 
 
-def run_times(scratch: Path, repeats: int) -> Iterable[tuple[str, str, str]]:
+def run_times(scratch: Path) -> Iterable[tuple[str, str, str]]:
     for title, ports in (("a tiny graph", 1), ("60 inputs and outputs", 60)):
-        pair = both("running", synthetic.pairs(scratch, ports), repeats=repeats)
+        medians = measure("running", OURS, synthetic.pairs(scratch, ports))
+        pair = {"seconds": medians[OURS]}, {"seconds": medians[QUALCOMMS]}
         times = f"{cell(pair, 'seconds', '.0f', 1e-6)} µs"
         yield f"CPU time per `run`, {title}", f"{ratio(pair, 'seconds'):.2f}", times
 
@@ -142,7 +143,7 @@ def machine(repeats: int) -> str:
     processor = named[1] if named else platform.machine()
     return (
         f"Measured on {os.cpu_count()} cores of {processor}, with Python "
-        f"{platform.python_version()}, {packages}.\nEach time is the best of {repeats}.\n"
+        f"{platform.python_version()}, {packages}.\nEach time to open is the best of {repeats}.\n"
     )
 
 
@@ -176,7 +177,7 @@ def main() -> None:
             print(f"{model.stem}: left out; {error}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:
         rows = summary(models, args.soc)
-        rows += run_times(Path(scratch), args.repeats) if "run" in args.only else ()
+        rows += run_times(Path(scratch)) if "run" in args.only else ()
         parts = [
             machine(args.repeats),
             table(("Measure", "Ours over Qualcomm's", "Range, or times"), rows),

@@ -26,7 +26,7 @@ ESTIMATES = {
     "Simulated (Accelerator exec cycles)": "cycles",
     "Missing Ops (Number of Ops with no Costs associated)": "uncosted",
 }
-RUNNING_SECONDS, MOST_RUNS = 0.5, 3000
+RUNNING_SECONDS = 5
 
 Options = Mapping[str, str]
 Result = dict[str, float]
@@ -92,14 +92,19 @@ def accuracy(provider: str, model: Path, options: Options) -> Result:
 
 
 def running(provider: str, model: Path, options: Options) -> Result:
-    """The median CPU time of a run."""
-    session, feed = open_session(provider, model, options), inputs_of(model)
-    times: list[float] = []
-    while sum(times) < RUNNING_SECONDS and len(times) < MOST_RUNS:
-        start = time.process_time()
-        session.run(None, feed)
-        times.append(time.process_time() - start)
-    return {"seconds": statistics.median(times)}
+    """The median CPU time of a run, for this provider and for Qualcomm's.
+
+    They take turns run by run: they differ by less than the machine's speed drifts.
+    """
+    feed = inputs_of(model)
+    sessions = {name: open_session(name, model, options) for name in (provider, QUALCOMMS)}
+    times: dict[str, list[float]] = {name: [] for name in sessions}
+    while sum(times[provider]) < RUNNING_SECONDS:
+        for name, session in sessions.items():
+            start = time.process_time()
+            session.run(None, feed)
+            times[name].append(time.process_time() - start)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 KINDS: dict[str, Callable[[str, Path, Options], Result]] = {
