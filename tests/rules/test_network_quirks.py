@@ -171,6 +171,15 @@ def test_a_pad_of_five_axes_keeps_its_value():
     check(single("Pad", np.float16(normal(1, 8, 4, 4, 4)), [0, 1, 1, 1, 0] * 2, np.float16(3)))
 
 
+@pytest.mark.parametrize(("scale", "zero"), [(0.05, np.uint8(100)), (2e-4, np.uint16(30000))])
+@pytest.mark.parametrize("width", [4, 288])
+def test_quantized_rows_are_padded_at_their_end(scale, zero, width):
+    m = Model()
+    x = m.qdq(m.input(normal(3, width)), scale, zero)
+    m.qdq(m.Pad(x, [0, 0, 0, 1], 1.5), scale, zero)
+    check(m, atol=1.1 * scale)
+
+
 def test_the_square_of_a_tile_of_five_axes():
     m = Model()
     y = m.Tile(m.input(normal(2, 4, 8, 1, 3)), [1, 1, 1, 2, 1])

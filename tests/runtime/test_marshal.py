@@ -35,5 +35,5 @@ def test_weights_of_any_strides_are_packed_in_order(perm, step, dtype):
 @pytest.mark.parametrize(("scale", "zero"), [(0.05, np.uint8(100)), (2e-4, np.uint16(30000))])
 def test_a_quantized_pad_takes_its_value(scale, zero):
     m = Model()
-    m.qdq(m.Pad(m.qdq(m.input(normal(3, 4)), scale, zero), [0, 0, 0, 1], 1.5), scale, zero)
+    m.qdq(m.Pad(m.qdq(m.input(normal(3, 4)), scale, zero), [0, 1, 0, 1], 1.5), scale, zero)
     assert qnn_ops(check(m, atol=1.1 * scale)) == ["Quantize", "Pad", "Dequantize"]
