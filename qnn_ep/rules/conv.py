@@ -81,8 +81,7 @@ def conv_window_in_padding(b: Emitter, node: Node) -> Tensor | None:
     for axis, (reach, stride) in enumerate(zip(spans, params["stride"], strict=True), 1):
         starts = np.arange(y.shape[axis]) * stride - params["pad_amount"][axis - 1][0]
         live = np.flatnonzero((starts > -reach) & (starts < x.shape[axis]))
-        if not live.size:
-            return add(b, b.full(y.shape, 0, y.dtype), next(iter(bias), None))
+        require(live.size, "every window lies in the padding")
         first, end = int(starts[live[0]]), int(starts[live[-1]]) + reach
         pads.append((max(0, -first), max(0, end - x.shape[axis])))
         margins.append((int(live[0]), y.shape[axis] - 1 - int(live[-1])))

@@ -36,6 +36,16 @@ def grouped_transposed_conv(b: Emitter, node: Node) -> Tensor | None:
 
 
 @rule(
+    Op.TransposeConv2d, when=on_cpu, quirk="TransposeConv2d misreads a bias that is not constant."
+)
+def run_time_bias(b: Emitter, node: Node) -> Tensor | None:
+    x, w, *bias = node.inputs
+    if not bias or bias[0].is_constant:
+        return None
+    return add(b, b.emit(node.op, x, w, shape=node.output.shape, **node.params), bias[0])
+
+
+@rule(
     Op.TransposeConv3d,
     quirk="Most forms of TransposeConv3d are wrong on HTP, and crash or fail to finalize on the "
     "CPU backend.",

@@ -167,6 +167,17 @@ def test_a_single_filter_on_a_short_line_is_declined():
     check_declined(conv((1, 8, 1, 2), (1, 8, 2, 2), pads=[1] * 4), "so small a convolution")
 
 
+def test_a_convolution_of_nothing_but_padding_is_declined():
+    check_declined(conv((1, 2, 1, 1), (2, 2, 1, 1), pads=[1] * 4, strides=[3, 3]), "every window")
+
+
+@pytest.mark.parametrize(("channels", "size", "taps"), [(1, 1, 1), (4, 5, 3)])
+def test_run_time_bias(cpu_backend, channels, size, taps):
+    """Without the workaround, the bias is whatever lies in memory."""
+    operands = normal(1, channels, size), normal(channels, channels, taps), normal(channels)
+    check(single("ConvTranspose", *operands, inputs=3), backend_type="cpu")
+
+
 def test_a_pad_of_five_axes_keeps_its_value():
     check(single("Pad", np.float16(normal(1, 8, 4, 4, 4)), [0, 1, 1, 1, 0] * 2, np.float16(3)))
 
