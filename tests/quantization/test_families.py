@@ -14,7 +14,8 @@ IN_FLOAT_WHEN_WIDE = {"lrn"}
 SOMETIMES_IN_FLOAT = ("average_pool", "matmul_add")  # By the window, or the bounds of the product.
 # HTP's 16-bit kernels are good to fewer than 16 bits. In steps, by the start of a case's name:
 WIDE_STEPS = {
-    ("softmax", "sqrt", "gelu", "reciprocal", "reduce_l2", "cumulative_sum", "log_softmax"): 256,
+    ("softmax", "sqrt", "gelu", "reciprocal", "reduce_l2", "cumulative_sum"): 256,
+    ("log_softmax",): 96,  # In half precision.
     ("conv", "matmul", "gemm", "einsum", "div", "lrn", "resize_cubic", "average_pool"): 64,
     ("atan", "cos", "elu", "exp", "sigmoid", "sin", "tanh", "batch_norm"): 32,
     ("erf", "softplus", "mish"): 32,  # Exact tables, of the approximations that floats get.
