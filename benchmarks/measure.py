@@ -8,6 +8,7 @@ The result is written to result.json in the current folder, since the backend pr
 from __future__ import annotations
 
 import csv
+import functools
 import importlib
 import json
 import math
@@ -32,11 +33,16 @@ Options = Mapping[str, str]
 Result = dict[str, float]
 
 
-def open_session(provider: str, model: Path, options: Options) -> ort.InferenceSession:
-    """Both providers are opened alike, on the same HTP library, with no node left to the CPU."""
+@functools.cache
+def register(provider: str) -> list[ort.OrtEpDevice]:
     module = importlib.import_module(provider)
     ort.register_execution_provider_library(module.get_ep_name(), module.get_library_path())
-    devices = [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
+    return [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
+
+
+def open_session(provider: str, model: Path | bytes, options: Options) -> ort.InferenceSession:
+    """Both providers are opened alike, on the same HTP library, with no node left to the CPU."""
+    devices = register(provider)
     settings = ort.SessionOptions()
     settings.log_severity_level = 4
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
