@@ -23,7 +23,7 @@ from measure import OURS, QUALCOMMS, open_session
 from operator_cases import Case, all_cases, difference, is_fair
 
 from qnn_ep.api import provider_of, session
-from qnn_ep.runtime.install import install_cpu_backend
+from qnn_ep.backend.install import install_cpu_backend
 
 BASELINE = Path(__file__).with_suffix(".csv")
 ROWS = {

@@ -18,7 +18,7 @@ import numpy as np
 import onnxruntime as ort
 
 import qnn_ep
-from qnn_ep.runtime.discovery import find_backend
+from qnn_ep.backend.discovery import find_backend
 from qnn_ep.saver.render import header_text
 from qnn_ep.saver.replay import replay
 

@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import qnn_ep.builders
-import qnn_ep.rules  # noqa: F401
-from qnn_ep.builders.control import ALWAYS_DECLINED
-from qnn_ep.lowering.fused import FUSED
-from qnn_ep.lowering.registry import Builder, all_builders
-from qnn_ep.passes.legalize import GraphRule, Rule, quirks
-from qnn_ep.qnn.target import Target
+from qnn_ep.compiler.builders.control import ALWAYS_DECLINED
+from qnn_ep.compiler.pipeline import WORKAROUNDS
+from qnn_ep.compiler.registry import Builder, builtin_builders
+from qnn_ep.compiler.rule import Rule
+from qnn_ep.compiler.toolkit.fused import FUSED
+from qnn_ep.ir.target import Target
 
 PAGE = Path(__file__).with_name("operators.md")
 TEXT = """\
@@ -51,9 +50,9 @@ declared: the graph is then compiled for each value. ONNX Runtime expands a func
 
 These forms pass the backend's validation, and then give a wrong result, crash or fail to compile.
 They were found on the x86-64 emulator of HTP and on the QNN CPU backend. The option
-`disable_quirks=NAME` switches a workaround off.
+`disable_quirks=NAME` switches a workaround off, and `disable_quirks=all` every one.
 
-{quirks}
+{workarounds}
 """  # noqa: E501
 
 
@@ -73,15 +72,15 @@ def operator_row(builders: Sequence[Builder]) -> list[str]:
     return [newest.op, newest.domain, f"{since} on" if since > 1 else "", fixed, limits]
 
 
-def quirk_row(quirk: Rule | GraphRule) -> list[str]:
-    backends = [kind.upper() for kind in ("htp", "cpu") if quirk.applies(Target(kind))]
-    return [f"`{quirk.name}`", ", ".join(backends) or "HTP, some chips", quirk.quirk]
+def workaround_row(rule: Rule) -> list[str]:
+    backends = [kind.upper() for kind in ("htp", "cpu") if rule.when(Target(kind))]
+    return [f"`{rule.name}`", ", ".join(backends) or "HTP, some chips", rule.fault]
 
 
 def render() -> str:
     operators, declined = defaultdict(list), defaultdict(list)
-    for builder in all_builders():
-        if builder.builtin and builder.domain != FUSED and builder.op not in ALWAYS_DECLINED:
+    for builder in builtin_builders():
+        if builder.domain != FUSED and builder.op not in ALWAYS_DECLINED:
             operators[builder.op, builder.domain].append(builder)
     for op, reason in sorted(ALWAYS_DECLINED.items()):
         declined[reason].append(op)
@@ -93,7 +92,7 @@ def render() -> str:
         declined=table(
             ["Operators", "Reason"], ([", ".join(ops), why] for why, ops in declined.items())
         ),
-        quirks=table(["Name", "Backend", "Fault"], sorted(map(quirk_row, quirks()))),
+        workarounds=table(["Name", "Backend", "Fault"], sorted(map(workaround_row, WORKAROUNDS))),
     )
 
 

@@ -9,8 +9,8 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
+from qnn_ep.ir.chips import SOC_NUMBERS
 from qnn_ep.options import NOT_IMPLEMENTED, Options
-from qnn_ep.socs import SOC_NUMBERS
 
 PAGE = """\
 # Options

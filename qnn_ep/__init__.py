@@ -14,20 +14,10 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from qnn_ep.api import get_ep_name, get_ep_names, get_library_path, register, session
-    from qnn_ep.compilation import Compiled, compile_model
-    from qnn_ep.diagnose import (
-        Comparison,
-        Explanation,
-        Profile,
-        Report,
-        compare,
-        explain,
-        profile,
-        report,
-    )
+    from qnn_ep.compiler.registry import remove_builder
+    from qnn_ep.compiler.toolkit import Const, Emitter, Op, Tensor, builder, require
     from qnn_ep.errors import BackendError, Error, InputError, OptionError, QnnWarning, Unsupported
-    from qnn_ep.lowering import Const, Emitter, Op, Tensor, builder, require
-    from qnn_ep.lowering.registry import remove_builder
+    from qnn_ep.ir.ops import OpDef
     from qnn_ep.provider.events import (
         Event,
         PartitionState,
@@ -36,8 +26,12 @@ if TYPE_CHECKING:
         remove_listener,
         state,
     )
-    from qnn_ep.qnn.ops import OpDef
     from qnn_ep.saver.recording import get_recorder_path, record
+    from qnn_ep.tools.comparison import Comparison, compare
+    from qnn_ep.tools.compilation import Compiled, compile_model
+    from qnn_ep.tools.explanation import Explanation, explain
+    from qnn_ep.tools.profiling import Profile, profile
+    from qnn_ep.tools.reporting import Report, report
 
 __all__ = [
     "BackendError",
@@ -84,12 +78,15 @@ _HOMES = (
     "errors",
     "api",
     "provider.events",
-    "lowering",
-    "lowering.registry",
-    "qnn.ops",
+    "compiler.toolkit",
+    "compiler.registry",
+    "ir.ops",
     "saver.recording",
-    "compilation",
-    "diagnose",
+    "tools.compilation",
+    "tools.explanation",
+    "tools.comparison",
+    "tools.profiling",
+    "tools.reporting",
 )
 
 

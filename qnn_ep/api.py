@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
+from qnn_ep._util.files import check_readable, not_a_model_reason
 from qnn_ep.errors import BackendError, InputError, OptionError
-from qnn_ep.files import check_readable, impostor
 
 if TYPE_CHECKING:
     import onnxruntime as ort
@@ -69,7 +69,7 @@ def session(
 
     if not isinstance(model, bytes):
         check_readable(Path(model).expanduser(), "model")
-    elif problem := impostor(model):
+    elif problem := not_a_model_reason(model):
         raise InputError(f"the model {problem}")
     register()
     session_options = session_options or ort.SessionOptions()
@@ -110,7 +110,7 @@ def _explained(error: Exception, model: object, sessions: list[Session]) -> Exce
             key=lambda refusal: (refusal.stage != "finalize", refusal.cause is not None),
         )
         listed = "; ".join(map(str, refusals[:_REFUSALS_SHOWN]))
-        more = "; `qnn-ep explain` lists the rest" * (len(refusals) > _REFUSALS_SHOWN)
+        more = "; `qnn-ep explain` lists the rest" if len(refusals) > _REFUSALS_SHOWN else ""
         return BackendError(f"{_FALLBACK_IS_DISABLED}, but the NPU does not take {listed}{more}")
     if any(plan.partitions for plan in plans):
         return BackendError(str(error))

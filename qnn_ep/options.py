@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import OptionError, QnnWarning
-from qnn_ep.records import plain_record
-from qnn_ep.socs import SOC_NUMBERS
+from qnn_ep.ir.chips import SOC_NUMBERS
 
 
-def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.0) -> str:
-    from difflib import get_close_matches
-
-    by_lower = {name.lower(): name for name in known}
-    nearest = get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
-    return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""
-
-
-@plain_record
+@dataclass(eq=False)
 class Kind:
     """The values that an option takes. `parse` raises ValueError with what it expected."""
 
@@ -261,11 +253,11 @@ class Options:
         "Fail a run that logs an error, or whose inputs or outputs are beyond half precision.",
     )
     rewrites: tuple[str, ...] = option(
-        NAMES, (), "Speed rewrites to force on (`name`) or off (`-name`); `-all` turns all off."
+        NAMES, (), "Optimizations to switch on (`name`) or off (`-name`); `-all` turns all off."
     )
     disable_quirks: tuple[str, ...] = option(
-        NAMES, (), "Workarounds for backend faults to switch off, in order to study the fault."
-    )  # fmt: skip
+        NAMES, (), "Workarounds to switch off, or `all`, in order to study the backend's faults."
+    )
 
 
 # Options of Qualcomm's provider that are accepted, with a warning, and have no effect.
@@ -290,6 +282,19 @@ def parse_value(key: str, value: object, kind: Kind) -> Any:
         return kind.parse(str(value).strip())
     except ValueError as error:
         raise OptionError(f"bad value '{value}' for option '{key}': {error}") from None
+
+
+def switched_on(key: str, given: Iterable[str], known: Collection[str]) -> set[str]:
+    """What a list such as `all,-name` leaves on. A later entry overrides an earlier one."""
+    names: set[str] = set()
+    for entry in given:
+        name = entry.lower().removeprefix("-")
+        if name != "all" and name not in known:
+            hint = did_you_mean(name, [*known, "all"])
+            raise OptionError(f"bad value '{entry}' for option '{key}'{hint}")
+        meant = set(known) if name == "all" else {name}
+        names = names - meant if entry.startswith("-") else names | meant
+    return names
 
 
 def parse_options(given: Mapping[str, object]) -> Options:

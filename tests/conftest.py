@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import qnn_ep
-from qnn_ep.runtime.install import install_cpu_backend
+from qnn_ep.backend.install import install_cpu_backend
 
 pytest.register_assert_rewrite("support")
 

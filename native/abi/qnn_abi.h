@@ -107,7 +107,7 @@ typedef struct {
 /* ---- Tensors ---- */
 
 /* High byte: 0 int, 1 uint, 2 float, 3 signed fixed point, 4 unsigned fixed point, 5 bool,
- * 6 string. The low byte spells the width in decimal digits: float32 is 0x0232. */
+ * 6 string. The low byte is the number of bits in binary-coded decimal, so float32 is 0x0232. */
 typedef uint32_t Qnn_DataType_t;
 typedef uint32_t Qnn_TensorType_t, Qnn_TensorDataFormat_t, Qnn_TensorMemType_t, Qnn_TensorVersion_t;
 enum {

@@ -42,7 +42,7 @@ void raise_call_error(std::exception_ptr thrown) {
   } catch (const CallError& error) {
     py::list log;
     for (const auto& line : error.log) log.append(decode(line));
-    const py::object type = py::module_::import("qnn_ep.qnn.status").attr("CallError");
+    const py::object type = py::module_::import("qnn_ep.backend.status").attr("CallError");
     py::set_error(type, type(error.what(), error.status, log));
   }
 }

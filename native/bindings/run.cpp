@@ -34,7 +34,7 @@ void bind_run(py::module_& module) {
       .def(py::init<>())
       .def_property_readonly("runs", [](const Monitor& m) { return m.runs.load(); })
       .def("listen", [](Monitor& m, bool on) { m.listening = on; })
-      .def("learn", &Monitor::learn)
+      .def("register_value", &Monitor::register_value)
       .def("forget", &Monitor::forget);
 }
 

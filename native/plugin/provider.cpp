@@ -71,7 +71,7 @@ OrtNode* create_context_node(const py::tuple& record) {
 
 std::unique_ptr<Provider> Provider::open(const OrtSessionOptions* options) {
   return with_python([&] {
-    const auto open = py::module_::import("qnn_ep.provider.session").attr("open_session");
+    const auto open = py::module_::import("qnn_ep.provider.watch").attr("open_session");
     return std::make_unique<Provider>(open(read_config(options)));
   });
 }
@@ -177,7 +177,7 @@ void Provider::apply_option(const char* key, const char* value) {
   refuse_forked_child();
   try {
     if (monitor_->apply(key, value)) return;
-    with_python([&] { session_.call("learn_option", decode(key), decode(value)); });
+    with_python([&] { session_.call("register_option", decode(key), decode(value)); });
     monitor_->apply(key, value);
   } catch (const CallError& error) {
     throw std::runtime_error(std::string("qnn_ep: ") + key + ": " + error.what() +

@@ -1,5 +1,5 @@
 // The recorder's two faces: a QNN backend for any client, and the functions of
-// qnn_ep/saver/dump.py.
+// qnn_ep/saver/native.py.
 #include <charconv>
 #include <cstdlib>
 #include <stdexcept>

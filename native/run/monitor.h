@@ -18,14 +18,14 @@ class Monitor {
   std::atomic<bool> listening{false};
 
   // Remembers what a run option's value stands for. `vote` is null where there is none to cast.
-  void learn(const std::string& key, const std::string& value, std::shared_ptr<PowerVote> vote,
-             std::vector<std::string> configs) {
+  void register_value(const std::string& key, const std::string& value,
+                      std::shared_ptr<PowerVote> vote, std::vector<std::string> configs) {
     const std::lock_guard lock(mutex_);
     vote_ = std::move(vote);
     known_[{key, value}] = std::move(configs);
   }
 
-  // False if the value has not been learnt.
+  // False if the value has not been registered.
   bool apply(const std::string& key, const std::string& value) {
     const std::lock_guard lock(mutex_);
     const auto found = known_.find({key, value});

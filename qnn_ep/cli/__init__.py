@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from qnn_ep import __version__
+from qnn_ep._util.text import printable
 from qnn_ep.cli.output import Output, private_stdout
 from qnn_ep.errors import Error, InputError
-from qnn_ep.text import printable
 
 COMMANDS = (
     "demo", "backends", "run", "compile", "explain", "compare", "profile", "report",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 
+from qnn_ep._util.resources import library_name
+from qnn_ep.backend.discovery import LIBRARIES, locate
+from qnn_ep.backend.install import install_cpu_backend
+from qnn_ep.backend.library import load_library
 from qnn_ep.cli.output import Output
 from qnn_ep.errors import BackendError
-from qnn_ep.resources import library_name
-from qnn_ep.runtime.discovery import LIBRARIES, locate
-from qnn_ep.runtime.install import install_cpu_backend
-from qnn_ep.runtime.library import load_library
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,8 @@ def run(args: argparse.Namespace, out: Output) -> int:
 def _describe(kind: str) -> dict[str, str]:
     place = locate(library_name(LIBRARIES[kind]))
     if not place:
-        return {"problem": "not found" + "; run `qnn-ep backends --install cpu`" * (kind == "cpu")}
+        hint = "; run `qnn-ep backends --install cpu`" if kind == "cpu" else ""
+        return {"problem": f"not found{hint}"}
     row = {"source": place[0], "path": str(place[1])}
     try:
         native = load_library(place[1]).native

@@ -13,21 +13,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qnn_ep import arrays
+from qnn_ep._util.text import count
 from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
-from qnn_ep.compilation import (
+from qnn_ep.errors import BackendError, InputError, QnnWarning
+from qnn_ep.ir.chips import chip
+from qnn_ep.options import KINDS, parse_value
+from qnn_ep.tools.array_files import load_arrays
+from qnn_ep.tools.compilation import (
     Compiled,
     check_dimensions,
     compile_model,
     fixed_dimensions,
     read_outline,
 )
-from qnn_ep.errors import BackendError, InputError, QnnWarning
-from qnn_ep.options import KINDS, parse_value
-from qnn_ep.socs import soc_name
-from qnn_ep.text import count
-from qnn_ep.tune import Tuning, tune
+from qnn_ep.tools.inputs import draw_inputs, fit_inputs
+from qnn_ep.tools.tune import Tuning, tune
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
     specs, dims = read_outline(args.model)[0], dict(args.dim)
     feed = None
     if args.inputs:
-        feed = arrays.fit_inputs(specs, arrays.load_arrays(args.inputs))
+        feed = fit_inputs(specs, load_arrays(args.inputs))
         sizes = (pair for s in specs for pair in zip(s.shape, feed[s.name].shape, strict=False))
         dims = {symbol: size for symbol, size in sizes if isinstance(symbol, str) and symbol} | dims
     check_dimensions(specs, dims)
@@ -72,7 +73,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
                 tune(
                     args.model,
                     options if soc is None else {**options, "soc_model": soc},
-                    feed or arrays.draw_inputs(specs, dims),
+                    feed or draw_inputs(specs, dims),
                     session_options=partial(fixed_dimensions, dims),
                     progress=out.progress,
                 )
@@ -80,10 +81,10 @@ def run(args: argparse.Namespace, out: Output) -> int:
             _print_tuning(tunings[-1], out)
             chosen = {**chosen, **tunings[-1].options}
         with out.progress(
-            f"Compiling {args.model.name}" + (f" for {soc_name(soc)}" if soc else "")
+            f"Compiling {args.model.name}" + (f" for {chip(soc).name}" if soc else "")
         ):
             if soc is not None and len(set(socs)) > 1:
-                path = destination.with_stem(f"{destination.stem}_{soc_name(soc)}")
+                path = destination.with_stem(f"{destination.stem}_{chip(soc).name}")
                 results.append(_in_own_process(args.model, path, chosen))
             else:
                 results.append(compile_model(args.model, destination, **chosen))
@@ -105,13 +106,13 @@ def _print_tuning(tuning: Tuning, out: Output) -> None:
     out.table(("change", "cycles", "SQNR dB", ""), rows)
     flags = " ".join(f"--option {key}={value}" for key, value in tuning.options.items())
     gain = f"{1 - after / before:.1%} fewer with {flags}" if flags else "the default is the best"
-    out.line(f"{after:,} cycles as estimated for {soc_name(tuning.estimated_for)}: {gain}")
+    out.line(f"{after:,} cycles as estimated for {chip(tuning.estimated_for).name}: {gain}")
 
 
 def _print(result: Compiled, out: Output) -> None:
     out.line(
         f"{result.files[0]}: {count(result.backend_nodes, 'node')} in "
-        f"{count(result.partitions, 'partition')} for {soc_name(result.soc_model)}, "
+        f"{count(result.partitions, 'partition')} for {chip(result.soc_model).name}, "
         f"{len(result.cpu_nodes)} on the CPU provider"
     )
     for file in result.files[1:]:

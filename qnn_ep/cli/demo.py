@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 import qnn_ep
-from qnn_ep import arrays, trial
+from qnn_ep._util.files import atomic_write
+from qnn_ep._util.reference import cpu_session
 from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
 from qnn_ep.cli.run import describe_placement, print_placement
-from qnn_ep.files import atomic_write
-from qnn_ep.reference import cpu_session
 from qnn_ep.saver.replay import replay
+from qnn_ep.tools import trial
+from qnn_ep.tools.inputs import draw_inputs, input_specs
 
 _LEAST_SQNR_DB = 40.0
 _MODEL = """
@@ -63,7 +64,7 @@ def _demonstrate(folder: Path, out: Output) -> int:
         partial.write_bytes(build_model())
     with out.progress("Running a small CNN on HTP, and recording it"), qnn_ep.record(dump):
         session = qnn_ep.session(model, backend_type="htp")
-        feed = arrays.draw_inputs(arrays.input_specs(session))
+        feed = draw_inputs(input_specs(session))
         outputs, _ = trial.timed_run(session, feed)
         placement = trial.placement_of(session)
         del session

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from qnn_ep.text import printable
+from qnn_ep._util.text import printable
 
 _UNWRAPPED = 10_000
 

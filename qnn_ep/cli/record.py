@@ -9,9 +9,9 @@ from __future__ import annotations
 import argparse
 import sys
 
+from qnn_ep._util.text import count
 from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
-from qnn_ep.text import count
 
 
 def _positive(text: str) -> int:

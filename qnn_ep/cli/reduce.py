@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import argparse
 
+from qnn_ep._util.text import count
 from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
 from qnn_ep.cli.replay import add_comparison_arguments, not_negative
-from qnn_ep.text import count
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +30,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
+    from qnn_ep._util.search import Budget
     from qnn_ep.saver.listing import op_text
     from qnn_ep.saver.reduce import origin, reduce
-    from qnn_ep.search import Budget
 
     found = reduce(
         args.dump,

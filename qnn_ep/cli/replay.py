@@ -42,9 +42,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
-    from qnn_ep.arrays import load_arrays
     from qnn_ep.options import parse_options
     from qnn_ep.saver.replay import replay
+    from qnn_ep.tools.array_files import load_arrays
 
     chip = {} if args.soc_model is None else {"soc_model": args.soc_model}
     if args.c:

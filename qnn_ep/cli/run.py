@@ -8,13 +8,15 @@ from contextlib import nullcontext
 from dataclasses import asdict
 
 import qnn_ep
-from qnn_ep import arrays, trial
+from qnn_ep._util.reference import cpu_session
+from qnn_ep._util.resources import is_arm64
+from qnn_ep._util.text import count
 from qnn_ep.api import provider_of
 from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
-from qnn_ep.reference import cpu_session
-from qnn_ep.resources import is_arm64
-from qnn_ep.text import count
+from qnn_ep.tools import trial
+from qnn_ep.tools.array_files import load_arrays, save_arrays
+from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs
 
 _REFUSALS_SHOWN = 5
 
@@ -34,24 +36,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
-    given = arrays.load_arrays(args.inputs) if args.inputs else None
+    given = load_arrays(args.inputs) if args.inputs else None
     with qnn_ep.record(args.record) if args.record else nullcontext():
         with out.progress(f"Compiling {args.model.name}"):
             start = time.perf_counter()
             session = qnn_ep.session(args.model, None, **dict(args.option))
             open_seconds = time.perf_counter() - start
-        specs = arrays.input_specs(session)
-        if given is None:
-            feed = arrays.draw_inputs(specs, dict(args.dim))
-        else:
-            feed = arrays.fit_inputs(specs, given)
+        specs = input_specs(session)
+        feed = draw_inputs(specs, dict(args.dim)) if given is None else fit_inputs(specs, given)
         with out.progress("Running"):
             outputs, run_seconds = trial.timed_run(session, feed)
         placement = trial.placement_of(session)
         obstacle = _why_no_comparison(session)
         del session  # A dump ends with the calls that free the session.
     if args.out:
-        arrays.save_arrays(args.out, outputs)
+        save_arrays(args.out, outputs)
     errors = []
     if not obstacle:
         with out.progress("Running on the CPU provider"):
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
 
     print_placement(placement, out)
     emulated = placement.backend == "htp" and not is_arm64()
-    note = " (on the emulator, which says nothing of a device)" * emulated
+    note = " (on the emulator, which says nothing of a device)" if emulated else ""
     out.line(f"Time: {open_seconds:.2f} s to open, {run_seconds * 1e3:.1f} ms to run{note}")
     if obstacle:
         out.line(f"Not compared with the CPU provider: {obstacle}")
@@ -91,7 +90,7 @@ def _why_no_comparison(session: object) -> str:
     return ""
 
 
-def print_placement(placement: trial.Placement, out: Output) -> None:
+def print_placement(placement: trial.PlacementCounts, out: Output) -> None:
     out.line(
         f"Placement: {count(placement.backend_nodes, 'node')} on {placement.backend.upper()} in "
         f"{count(placement.partitions, 'partition')}, {len(placement.refusals)} on the CPU provider"
@@ -103,7 +102,7 @@ def print_placement(placement: trial.Placement, out: Output) -> None:
         out.line("  `qnn-ep explain` has the rest")
 
 
-def describe_placement(placement: trial.Placement) -> dict[str, object]:
+def describe_placement(placement: trial.PlacementCounts) -> dict[str, object]:
     return {
         "backend": placement.backend,
         "partitions": placement.partitions,

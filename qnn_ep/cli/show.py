@@ -6,9 +6,9 @@ import argparse
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from qnn_ep._util.text import count
 from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
-from qnn_ep.text import count
 
 if TYPE_CHECKING:
     from qnn_ep.saver.trace import Call, Trace

@@ -8,25 +8,26 @@ from __future__ import annotations
 
 import json
 import logging
-import sys
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from qnn_ep._util.files import atomic_write
+from qnn_ep.backend import binary
+from qnn_ep.backend.backend import Backend
+from qnn_ep.backend.executable import OpRecord
+from qnn_ep.backend.program import Port, Variant
+from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal, RefusedAt
+from qnn_ep.compiler.registry import Builder
 from qnn_ep.errors import Error, InputError, QnnWarning
-from qnn_ep.files import atomic_write
-from qnn_ep.planner.plan import Partition, Plan, Refusal, Stage
-from qnn_ep.provider.fingerprint import Unstable, file_state, fingerprint, package_state
-from qnn_ep.runtime import binary
-from qnn_ep.runtime.backend import Backend
-from qnn_ep.runtime.compiler import OpRecord
-from qnn_ep.runtime.program import Port, Variant
-from qnn_ep.source import SourceGraph
+from qnn_ep.ir.graph import Firing
+from qnn_ep.ir.source import SourceGraph
+from qnn_ep.provider.fingerprint import file_state, fingerprint, package_state
 
 _HEADER = "qnn_ep cache {:08x} {:016x}\n"  # The checksum, and the length of the JSON.
 _HEADER_BYTES = len(_HEADER.format(0, 0))
@@ -39,16 +40,20 @@ _NOT_IN_KEY: dict[str, Any] = {
 
 
 class Cache:
-    def __init__(self, folder: Path, backend: Backend) -> None:
-        self._folder, self._backend = folder.absolute(), backend
+    def __init__(self, folder: Path, backend: Backend, user_builders: Sequence[Builder]) -> None:
+        self._folder, self._backend, self._builders = folder.absolute(), backend, user_builders
 
     def plan(self, graph: SourceGraph, context: object, make: Callable[[], Plan]) -> Plan:
         """The stored plan, or else the one that `make` returns. `context` is part of the key."""
-        try:
-            path = self._folder / f"{self._key(graph, context)}.qnn"
-        except (Unstable, RecursionError, ValueError) as error:
-            warnings.warn(f"cache_dir is not used: {error}", QnnWarning, stacklevel=2)
+        if unversioned := [builder.op for builder in self._builders if builder.version is None]:
+            warnings.warn(
+                f"cache_dir is not used, since the builder for {unversioned[0]} has no version; "
+                "set `function.version`, and change it whenever the builder changes",
+                QnnWarning,
+                stacklevel=2,
+            )
             return make()
+        path = self._folder / f"{self._key(graph, context)}.qnn"
         if path.exists():
             try:
                 return self._read(path, graph)
@@ -65,12 +70,10 @@ class Cache:
 
     def _key(self, graph: SourceGraph, context: object) -> str:
         backend = self._backend
-        # A process that has not imported the registry has no builders of its own.
-        registry = sys.modules.get("qnn_ep.lowering.registry")
-        builders = [b for b in registry.all_builders() if not b.builtin] if registry else []
-        builders.sort(key=lambda b: b.op)
+        builders = [(b.op, b.domain, b.since, b.quantized, b.version) for b in self._builders]
         packages = [Path(package.path) for package in backend.options.op_packages]
         return fingerprint(
+            graph,
             package_state(),
             backend.library.native.build_id,
             backend.target,
@@ -78,7 +81,6 @@ class Cache:
             [file_state(path) for path in packages if path.exists()],
             builders,
             context,
-            graph,
         )
 
     def _read(self, path: Path, graph: SourceGraph) -> Plan:
@@ -101,7 +103,11 @@ class Cache:
                 ops = tuple(OpRecord(name, op, tuple(origin)) for name, op, origin in record["ops"])
                 executable = replace(*loaded.values(), ops=ops)
             return Variant(
-                executable, _read_ports(record["inputs"]), _read_ports(record["outputs"])
+                executable,
+                _read_ports(record["inputs"]),
+                _read_ports(record["outputs"]),
+                tuple(map(Firing._make, record["trace"])),
+                record["unoptimized_because"],
             )
 
         partitions = tuple(
@@ -117,7 +123,7 @@ class Cache:
             for p in index["partitions"]
         )
         refusals = tuple(
-            Refusal(nodes[node], Stage(stage), reason, None if cause is None else nodes[cause])
+            Refusal(nodes[node], RefusedAt(stage), reason, None if cause is None else nodes[cause])
             for node, stage, reason, cause in index["refusals"]
         )
         return Plan(graph.without_data(), partitions, refusals)
@@ -162,6 +168,8 @@ def _write(path: Path, plan: Plan) -> None:
             "ops": [(op.name, op.type, op.origin) for op in built.ops] if built else [],
             "inputs": _port_records(stored.inputs),
             "outputs": _port_records(stored.outputs),
+            "trace": stored.trace,
+            "unoptimized_because": stored.unoptimized_because,
         }
 
     index = {

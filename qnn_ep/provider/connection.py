@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from qnn_ep import _native
+from qnn_ep.backend.backend import Backend
+from qnn_ep.backend.discovery import find_backend
+from qnn_ep.backend.library import Library, load_library
+from qnn_ep.backend.program import Variant
 from qnn_ep.errors import Error, QnnWarning
 from qnn_ep.options import Options
-from qnn_ep.runtime.backend import Backend
-from qnn_ep.runtime.discovery import find_backend
-from qnn_ep.runtime.library import Library, load_library
-from qnn_ep.runtime.program import Variant
 from qnn_ep.saver import recording
 
 
@@ -28,8 +28,8 @@ class _Lease:
 class Connection:
     def __init__(self, options: Options, given: Mapping[str, str]) -> None:
         self._options, self._given = options, given
-        self._judge, self._worker = _choose_libraries(options)
-        self._path = self._worker.path if self._worker else None
+        self._validator, self._executor = _choose_libraries(options)
+        self._path = self._executor.path if self._executor else None
         self._recording = recording.recorded_provider(
             self._path, saver_dir=options.saver_dir, options=given
         )
@@ -43,7 +43,7 @@ class Connection:
         """False behind a Saver that only records."""
         if self._recording and not self._recording.computes:
             return False
-        return self._worker is not None and self._worker.kind != "saver"
+        return self._executor is not None and self._executor.kind != "saver"
 
     @property
     def is_recorded(self) -> bool:
@@ -54,7 +54,7 @@ class Connection:
         own, late = variant.executable, self.late_backend
         if not own or not late:
             return variant
-        from qnn_ep.runtime import binary
+        from qnn_ep.backend import binary
 
         twin = binary.load(late, binary.binary_of(own), bytes, "the session's graph")[own.name]
         # Tensors keep their ids in a binary, so the descriptors serve for both.
@@ -73,12 +73,12 @@ class Connection:
         return new is not late
 
     def _open(self, recorder: recording.Recording | None) -> Backend:
-        worker = self._worker
+        executor = self._executor
         if recorder:
             native = _native.Library.from_provider(recorder.address, _Lease(recorder))
-            worker = Library(self._path or Path(), native)
-        assert worker
-        return Backend(self._options, self._judge, worker)
+            executor = Library(self._path or Path(), native)
+        assert executor
+        return Backend(self._options, self._validator, executor)
 
     def close(self) -> None:
         self.late_backend = None
@@ -89,17 +89,17 @@ def _choose_libraries(options: Options) -> tuple[Library | None, Library | None]
     """The library that validates, and the one that builds and runs."""
     wanted = options.backend_path or options.backend_type or "htp"
     if options.qnn_saver_path:
-        judge, worker = _optional(wanted), load_library(find_backend(options.qnn_saver_path))
+        validator, executor = _optional(wanted), load_library(find_backend(options.qnn_saver_path))
     elif recording.computes():
-        judge = worker = load_library(find_backend(wanted))
+        validator = executor = load_library(find_backend(wanted))
     else:
-        judge = _optional(wanted)
-        return judge, judge
-    if worker.kind == "saver":
+        validator = _optional(wanted)
+        return validator, validator
+    if executor.kind == "saver":
         message = "Qualcomm's Saver records the calls and computes nothing: outputs are not results"
         warnings.warn(message, QnnWarning, stacklevel=2)
     # Qualcomm's Saver accepts every op, and its dump should be one that HTP can replay.
-    return _optional("htp") if judge and judge.kind == "saver" else judge, worker
+    return _optional("htp") if validator and validator.kind == "saver" else validator, executor
 
 
 def _optional(wanted: str | Path) -> Library | None:

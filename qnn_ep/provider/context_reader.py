@@ -11,14 +11,14 @@ from math import prod
 from pathlib import Path, PureWindowsPath
 
 from qnn_ep import _native
+from qnn_ep.backend import binary
+from qnn_ep.backend.backend import Backend
+from qnn_ep.backend.binary import Binary
+from qnn_ep.backend.executable import Executable
+from qnn_ep.backend.program import Port, Variant
+from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import InputError
-from qnn_ep.planner.plan import Partition
-from qnn_ep.runtime import binary
-from qnn_ep.runtime.backend import Backend
-from qnn_ep.runtime.binary import Binary
-from qnn_ep.runtime.compiler import Executable
-from qnn_ep.runtime.program import Port, Variant
-from qnn_ep.source import SourceGraph, SourceNode, Value
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 
 SOURCE = "QNNExecutionProvider"
 NOTES_KEY = "qnn_ep"

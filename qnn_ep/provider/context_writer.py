@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qnn_ep import _native
+from qnn_ep._util.files import atomic_write
+from qnn_ep.backend.backend import Backend
+from qnn_ep.backend.binary import binary_of
+from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import InputError
-from qnn_ep.files import atomic_write
-from qnn_ep.planner.plan import Partition
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.context_reader import NOTES_KEY, SOURCE
-from qnn_ep.runtime.backend import Backend
-from qnn_ep.runtime.binary import binary_of
 
 FORMAT_VERSION = 1
 _MAX_EMBEDDED_BYTES = 2**31 - 2**20  # Protobuf's limit, less room for the rest of the model.

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
+from qnn_ep.backend.program import Variant
+from qnn_ep.compiler.partition.plan import Plan
 from qnn_ep.errors import BackendError, QnnWarning
-from qnn_ep.planner.plan import Plan
+from qnn_ep.ir.source import SourceGraph, Value, read_value
 from qnn_ep.provider.fused_node import FusedNode
-from qnn_ep.records import plain_record
-from qnn_ep.runtime.program import Variant
-from qnn_ep.source import SourceGraph, Value, read_value
 
 if TYPE_CHECKING:
-    from qnn_ep.planner.on_cpu import CpuGraph
+    from qnn_ep.compiler.partition.on_cpu import CpuGraph
 
 _MAX_FALLBACKS_KEPT = 256
 _LEAST_COMPILES_TO_WARN = 8
 
 
-@plain_record
+@dataclass(eq=False)
 class Specializer:
     """What a dynamic node needs of its session."""
 
@@ -75,7 +75,7 @@ class DynamicNode(FusedNode):
         warnings.warn(f"{problem}; it runs on the CPU for these", QnnWarning, stacklevel=2)
 
     def _fall_back(self, values: Mapping[str, Value]) -> list[Any]:
-        from qnn_ep.planner.on_cpu import CpuGraph
+        from qnn_ep.compiler.partition.on_cpu import CpuGraph
 
         with self._lock:
             if self._on_cpu is None:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qnn_ep import _native
+from qnn_ep.backend.library import forward_log
+from qnn_ep.backend.program import Variant
+from qnn_ep.backend.status import CallError
+from qnn_ep.compiler.partition.plan import Partition, Refusal
 from qnn_ep.errors import InputError
-from qnn_ep.planner.plan import Partition, Refusal
-from qnn_ep.qnn.status import CallError
-from qnn_ep.runtime.library import forward_log
-from qnn_ep.runtime.program import Variant
 
 
 class FusedNode:

@@ -8,15 +8,16 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from qnn_ep._util.text import count, some
+from qnn_ep.compiler.partition.plan import Plan, Refusal, RefusedAt, unoptimized_note
+from qnn_ep.compiler.registry import user_builders
 from qnn_ep.errors import InputError, QnnWarning
-from qnn_ep.planner.plan import Plan, Refusal, Stage
+from qnn_ep.ir.source import SourceGraph
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
-from qnn_ep.source import SourceGraph
-from qnn_ep.text import count
 
 if TYPE_CHECKING:
-    from qnn_ep.planner.planner import Planner
+    from qnn_ep.compiler.partition.planner import Planner
     from qnn_ep.provider.context_reader import ContextReader
 
 _NAMES_SHOWN = 8
@@ -28,6 +29,7 @@ class Planning:
     def __init__(self, connection: Connection, config: SessionConfig) -> None:
         self._connection, self._config = connection, config
         self._backend, self._options = connection.backend, connection.backend.options
+        self._user_builders = user_builders()
         self._failed: dict[tuple[str, ...], str] = {}
 
     def plan(self, graph: SourceGraph) -> Plan:
@@ -37,20 +39,24 @@ class Planning:
             graph = graph.with_own_data()  # It is compiled again, later, into the shared context.
         plan = self._cached(graph, "graph", lambda: self._planner.plan(graph, self._failed))
         self._warn_of(plan)
+        _warn_if_unoptimized(plan)
         return plan
 
     def plan_variant(self, graph: SourceGraph) -> Plan:
-        return self._cached(graph, "variant", lambda: self._planner.plan_variant(graph))
+        plan = self._cached(graph, "variant", lambda: self._planner.plan_variant(graph))
+        _warn_if_unoptimized(plan)
+        return plan
 
     @cached_property
     def _planner(self) -> Planner:
-        from qnn_ep.planner.grouping import Settings
-        from qnn_ep.planner.planner import Planner
+        from qnn_ep.compiler.partition.grouping import Settings
+        from qnn_ep.compiler.partition.planner import Planner
 
         config, numbers = self._config, itertools.count()
         return Planner(
             Settings(
                 self._backend,
+                self._user_builders,
                 lambda: f"{config.name_prefix}qnn_{next(numbers)}",
                 allow_cpu=config.allows_cpu,
                 portable=config.writes_context,
@@ -78,7 +84,7 @@ class Planning:
             node.attributes.pop("ep_cache_context", None)
         others = (node for node in graph.nodes if node not in nodes and not node.provider)
         reason = "it was left to the CPU when the model was compiled"
-        refusals = tuple(Refusal(node, Stage.OPTION, reason) for node in others)
+        refusals = tuple(Refusal(node, RefusedAt.OPTION, reason) for node in others)
         return Plan(graph.without_data(), tuple(partitions), refusals)
 
     def _cached(self, graph: SourceGraph, purpose: str, make: Callable[[], Plan]) -> Plan:
@@ -91,20 +97,19 @@ class Planning:
         from qnn_ep.provider.cache import Cache
 
         context = purpose, self._config.allows_cpu, sorted(self._failed)
-        return Cache(options.cache_dir, self._backend).plan(graph, context, make)
+        return Cache(options.cache_dir, self._backend, self._user_builders).plan(
+            graph, context, make
+        )
 
     def _warn_of(self, plan: Plan) -> None:
-        failures = [r for r in plan.refusals if r.stage is Stage.FINALIZE]
+        failures = [r for r in plan.refusals if r.stage is RefusedAt.FINALIZE]
         new = [r for r in failures if r.node.outputs not in self._failed]
         self._failed |= {r.node.outputs: r.reason for r in new}
         if new and self._config.allows_cpu:
-            names = ", ".join(f"{r.node.op} '{r.node.label}'" for r in new[:_NAMES_SHOWN])
-            more = f" and {len(new) - _NAMES_SHOWN} more" * (len(new) > _NAMES_SHOWN)
-            message = (
-                f"{count(len(new), 'node')} will run on the CPU: {names}{more}: {new[0].reason}"
-            )
+            names = some([f"{r.node.op} '{r.node.label}'" for r in new], _NAMES_SHOWN)
+            message = f"{count(len(new), 'node')} will run on the CPU: {names}: {new[0].reason}"
             warnings.warn(message, QnnWarning, stacklevel=2)
-        open_shapes = [r for r in plan.refusals if r.stage is Stage.SHAPE]
+        open_shapes = [r for r in plan.refusals if r.stage is RefusedAt.SHAPE]
         if open_shapes and self._config.writes_context and self._config.allows_cpu:
             warnings.warn(
                 f"a compiled model needs fixed shapes, so {count(len(open_shapes), 'node')} will "
@@ -112,3 +117,10 @@ class Planning:
                 QnnWarning,
                 stacklevel=2,
             )
+
+
+def _warn_if_unoptimized(plan: Plan) -> None:
+    for partition in plan.partitions:
+        for variant in partition.variants:
+            if variant.unoptimized_because:
+                warnings.warn(unoptimized_note(partition, variant), QnnWarning, stacklevel=2)

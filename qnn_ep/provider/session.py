@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
-from qnn_ep.errors import InputError, QnnWarning
+from qnn_ep.backend import configs, profile
+from qnn_ep.backend.executable import Executable
+from qnn_ep.backend.library import forward_log
+from qnn_ep.backend.power import Power
+from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal
+from qnn_ep.errors import InputError
+from qnn_ep.ir.source import read_graph
 from qnn_ep.options import Options, parse_options, parse_value
-from qnn_ep.planner.plan import Partition, Plan, Refusal
-from qnn_ep.provider import events, run_options, watch
+from qnn_ep.provider import events, run_options
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
 from qnn_ep.provider.dynamic_node import DynamicNode, Specializer
 from qnn_ep.provider.fused_node import FusedNode
 from qnn_ep.provider.planning import Planning
-from qnn_ep.runtime import configs, profile
-from qnn_ep.runtime.compiler import Executable
-from qnn_ep.runtime.library import forward_log
-from qnn_ep.runtime.power import Power
 from qnn_ep.saver import recording
-from qnn_ep.source import read_graph
 
 if TYPE_CHECKING:
     from qnn_ep.provider.context_writer import ContextNode, ContextWriter
@@ -31,25 +30,14 @@ if TYPE_CHECKING:
 _ids = itertools.count(1)
 
 
-def open_session(entries: Mapping[str, str]) -> Session:
-    watcher = watch.current()
-    try:
-        session = Session(SessionConfig(entries))
-    except Exception as error:
-        if not watcher:  # Given `providers=[...]`, ONNX Runtime goes on without us.
-            warnings.warn(f"qnn_ep cannot run this session: {error}", QnnWarning, stacklevel=2)
-        raise
-    if watcher:
-        watcher.sessions.append(session)
-    return session
-
-
 def _read_options(config: SessionConfig) -> Options:
     options = parse_options(config.options)
     if options.disable_quirks or options.rewrites:
-        from qnn_ep.planner.lower import check_pass_names
+        from qnn_ep.compiler import pipeline
 
-        check_pass_names(options)
+        # These raise for a name that does not exist.
+        pipeline.disabled_workarounds(options)
+        pipeline.chosen_optimizations(options)
     return options if config.allows_cpu else replace(options, offload_graph_io_quantization=False)
 
 
@@ -182,9 +170,9 @@ class Session:
         self._write_profile()
         events.emit(events.Event("run_end", self.id))
 
-    def learn_option(self, key: str, value: str) -> None:
+    def register_option(self, key: str, value: str) -> None:
         if key != run_options.WORKLOAD_TYPE:
-            run_options.teach(self.monitor, self._power, key, value)
+            run_options.register_value(self.monitor, self._power, key, value)
             return
         efficient = parse_value(key, value, run_options.WORKLOADS) == "efficient"
         priority = configs.priority_config(

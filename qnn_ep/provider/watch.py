@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 import traceback
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from qnn_ep.provider.session import Session
+from qnn_ep.errors import QnnWarning
+from qnn_ep.provider.config import SessionConfig
+from qnn_ep.provider.session import Session
 
 
 @dataclass
@@ -25,20 +26,34 @@ _thread = threading.local()
 @contextmanager
 def watching() -> Iterator[Watch]:
     """ONNX Runtime calls the provider on the thread that opens the session."""
-    outer, _thread.watch = current(), Watch()
+    outer, _thread.watch = _current(), Watch()
     try:
         yield _thread.watch
     finally:
         _thread.watch = outer
 
 
-def current() -> Watch | None:
+def _current() -> Watch | None:
     return getattr(_thread, "watch", None)
+
+
+def open_session(entries: Mapping[str, str]) -> Session:
+    """native/plugin/provider.cpp calls this for each session."""
+    watch = _current()
+    try:
+        session = Session(SessionConfig(entries))
+    except Exception as error:
+        if not watch:  # Given `providers=[...]`, ONNX Runtime goes on without us.
+            warnings.warn(f"qnn_ep cannot run this session: {error}", QnnWarning, stacklevel=2)
+        raise
+    if watch:
+        watch.sessions.append(session)
+    return session
 
 
 def report(error: BaseException) -> None:
     """native/plugin/python.h calls this with every exception that leaves a callback."""
     # The frames hold views of ONNX Runtime's weights, which are about to be freed.
     traceback.clear_frames(error.__traceback__)
-    if (watch := current()) and watch.error is None:
+    if (watch := _current()) and watch.error is None:
         watch.error = error

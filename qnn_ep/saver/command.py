@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
+from qnn_ep.backend.discovery import find_backend
 from qnn_ep.errors import InputError
-from qnn_ep.runtime.discovery import find_backend
 from qnn_ep.saver import native
 from qnn_ep.saver.outcome import describe_exit
 from qnn_ep.saver.reader import read_trace

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qnn_ep.errors import InputError, QnnWarning
-from qnn_ep.qnn.target import BACKEND_IDS
+from qnn_ep.ir.target import BACKEND_IDS
 from qnn_ep.saver import native
 
 # Re-entrant, because collecting garbage may close a session at any point.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import struct
 
-from qnn_ep.qnn.status import status_name
-from qnn_ep.qnn.target import BACKEND_IDS
+from qnn_ep.backend.status import status_name
+from qnn_ep.ir.chips import chip
+from qnn_ep.ir.target import BACKEND_IDS
 from qnn_ep.saver import values
 from qnn_ep.saver.trace import CREATORS, Call, Config, Op, Param, Tensor, Trace
-from qnn_ep.socs import soc_name
 
 _VALUES_SHOWN = 12
 _ROLES = {0: "input", 1: "output", 3: "internal", 4: "constant", 5: "absent"}
@@ -52,7 +52,7 @@ def _config_text(trace: Trace, call: Call, config: Config) -> str:
         return f"option {config.option} = {config.value}"
     is_htp = trace.libraries[call.library].backend_id == BACKEND_IDS["htp"]
     if is_htp and call.function.startswith("device") and config.custom[0] == 0:
-        return f"SoC {soc_name(config.custom[-1])}"
+        return f"SoC {chip(config.custom[-1]).name}"
     return f"custom option {config.custom[0]} = {list(config.custom[2:])}"
 
 

@@ -10,7 +10,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from qnn_ep import resources
+from qnn_ep._util import resources
 from qnn_ep.errors import InputError
 
 _RECORDER_FUNCTIONS: dict[str, tuple[Any, ...]] = {

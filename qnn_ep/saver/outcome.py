@@ -7,8 +7,8 @@ import signal
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from qnn_ep.backend.status import status_name, summarize_log
 from qnn_ep.errors import InputError
-from qnn_ep.qnn.status import status_name, summarize_log
 
 
 @dataclass(frozen=True, slots=True)

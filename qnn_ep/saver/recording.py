@@ -286,7 +286,7 @@ def get_recorder_path() -> str:
     The variable QNN_EP_RECORD_BACKEND names that backend; this sets it to HTP if it is unset.
     QNN_EP_RECORD_DIR names the folder (default ./saver_output). `qnn-ep record` sets both.
     """
-    from qnn_ep.runtime.discovery import find_backend
+    from qnn_ep.backend.discovery import find_backend
 
     if not os.environ.get("QNN_EP_RECORD_BACKEND"):
         with contextlib.suppress(InputError):  # The recorder itself reports a missing backend.

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qnn_ep._util.search import Budget, minimize
 from qnn_ep.errors import Error, InputError
 from qnn_ep.saver import scrub as scrubbing
 from qnn_ep.saver.engine import run_engine
@@ -20,7 +21,6 @@ from qnn_ep.saver.replay import backends_for, without_op_packages
 from qnn_ep.saver.trace import Blob, Call, Library, Op, TensorType, Trace
 from qnn_ep.saver.trial import Bench, Result, first_failure, is_alike
 from qnn_ep.saver.writer import check_destination, write_dump
-from qnn_ep.search import Budget, minimize
 
 # A candidate hangs if it takes this much longer than the whole dump did.
 _PATIENCE_FACTOR, _PATIENCE_SECONDS = 5, 60

@@ -10,8 +10,8 @@ from typing import Any
 
 import jinja2
 
-from qnn_ep import resources
-from qnn_ep.files import atomic_write
+from qnn_ep._util import resources
+from qnn_ep._util.files import atomic_write
 from qnn_ep.saver.program import make_program
 from qnn_ep.saver.trace import C_FILE, Trace
 

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qnn_ep import resources, socs
+from qnn_ep._util import resources
+from qnn_ep._util.files import atomic_write
+from qnn_ep.backend.discovery import find_backend
 from qnn_ep.errors import InputError
-from qnn_ep.files import atomic_write
-from qnn_ep.qnn.target import BACKEND_KINDS
-from qnn_ep.runtime.discovery import find_backend
+from qnn_ep.ir import chips
+from qnn_ep.ir.target import BACKEND_KINDS
 from qnn_ep.saver import native, qualcomm, values
 from qnn_ep.saver.engine import compile_program, run_engine
 from qnn_ep.saver.outcome import Outcome
@@ -132,7 +133,7 @@ def replay(
         if compiled and qualcomm.is_qualcomm_dump(folder):
             trace = qualcomm.import_dump(folder, scratch, timeout)
             if soc_model is None and not resources.is_arm64():
-                soc_model = socs.DEFAULT_ON_EMULATOR
+                soc_model = chips.DEFAULT_ON_EMULATOR
             if soc_model:
                 trace = qualcomm.with_soc(trace, soc_model)
                 notes.append(f"Qualcomm's Saver records no SoC; HTP is given SoC {soc_model}")

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qnn_ep._util.search import minimize
 from qnn_ep.saver import values
 from qnn_ep.saver.piece import Piece
 from qnn_ep.saver.trace import Blob, Tensor, TensorType
-from qnn_ep.search import minimize
 
 
 def _renamed(piece: Piece) -> Piece:

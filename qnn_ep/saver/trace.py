@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
-from qnn_ep.qnn.target import BACKEND_KINDS
+from qnn_ep.ir.target import BACKEND_KINDS
 
 FORMAT = "qnn-ep-trace"
 VERSION = 1

@@ -10,8 +10,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from qnn_ep.backend.discovery import find_backend
 from qnn_ep.errors import InputError
-from qnn_ep.runtime.discovery import find_backend
 from qnn_ep.saver import values
 from qnn_ep.saver.engine import run_engine
 from qnn_ep.saver.outcome import Finding

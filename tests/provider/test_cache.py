@@ -5,7 +5,7 @@ from support import Model, check, normal, plan_of, python, qnn_ops
 
 import qnn_ep
 from qnn_ep.api import provider_of
-from qnn_ep.runtime.binary import LoadedExecutable
+from qnn_ep.backend.binary import LoadedExecutable
 
 
 def model(seed=0, alpha=0.5, shape=None):
@@ -41,13 +41,24 @@ def test_weights_attributes_and_options_are_in_the_key(tmp_path, change, options
     assert not was_cached(check(model(**change), cache_dir=tmp_path, **options))
 
 
-def test_a_users_builder_and_what_it_reads_are_in_the_key(tmp_path, user_builder):
+def negate(b, x):
+    return b.onnx.Mul(x, b.scalar(-1, like=x))
+
+
+def test_a_users_builder_without_a_version_bypasses_the_cache(tmp_path, user_builder):
     check(model(), cache_dir=tmp_path)
-    settings = {"factor": -1.0}
-    user_builder("Neg")(lambda b, x: b.onnx.Mul(x, b.scalar(settings["factor"], like=x)))
-    assert [was_cached(check(model(), cache_dir=tmp_path)) for _ in range(2)] == [False, True]
-    settings["factor"] = -1.0001
-    assert not was_cached(check(model(), cache_dir=tmp_path))
+    user_builder("Neg")(negate)
+    with pytest.warns(qnn_ep.QnnWarning, match="builder for Neg has no version"):
+        assert not any(was_cached(check(model(), cache_dir=tmp_path)) for _ in range(2))
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_the_version_of_a_users_builder_is_in_the_key(tmp_path, user_builder, monkeypatch):
+    check(model(), cache_dir=tmp_path)
+    user_builder("Neg")(negate)
+    for version in ("1", "2"):
+        monkeypatch.setattr(negate, "version", version, raising=False)
+        assert [was_cached(check(model(), cache_dir=tmp_path)) for _ in range(2)] == [False, True]
 
 
 @pytest.mark.parametrize(

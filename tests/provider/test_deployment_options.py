@@ -9,8 +9,8 @@ import pytest
 from support import Model, check, normal, open_session, python_calls_during, qnn_ops, single
 
 import qnn_ep
-from qnn_ep.runtime import power
-from qnn_ep.runtime.library import Library
+from qnn_ep.backend import power
+from qnn_ep.backend.library import Library
 
 X = normal(4, 8)
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 from support.dumps import VARIABLE, record_model, small_model
 
+from qnn_ep.backend.discovery import find_backend
 from qnn_ep.cli import main
-from qnn_ep.runtime.discovery import find_backend
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import pytest
 from support import command, python, reference
 from support.dumps import crashing_graph, make, small_model
 
-from qnn_ep import resources
+from qnn_ep._util import resources
 from qnn_ep.saver.reader import read_trace
 from qnn_ep.saver.replay import replay
 
@@ -124,7 +124,7 @@ def test_what_cannot_be_recorded_is_forwarded_and_reported(cli, htp):
 def qualcomm_dump(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qualcomm")
     code = """
-from qnn_ep.runtime.discovery import find_backend
+from qnn_ep.backend.discovery import find_backend
 saver = str(find_backend("saver"))
 qualcomm_session("m.onnx", qnn_saver_path=saver).run(None, m.feed)
 """

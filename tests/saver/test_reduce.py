@@ -10,7 +10,7 @@ from support.dumps import (
 )
 
 import qnn_ep
-from qnn_ep.runtime.discovery import find_backend
+from qnn_ep.backend.discovery import find_backend
 from qnn_ep.saver.piece import take_piece
 from qnn_ep.saver.reader import read_trace
 from qnn_ep.saver.replay import replay

@@ -1,0 +1,36 @@
+"""Wording for messages. Names from a model stay text, wherever they are shown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """With control characters, such as a terminal's escape sequences, spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def spreadsheet_safe(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], shown: int) -> str:
+    """The first few, and the number of the rest."""
+    listed = ", ".join(names[:shown])
+    return f"{listed} and {len(names) - shown:,} more" if len(names) > shown else listed
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.0) -> str:
+    from difflib import get_close_matches
+
+    by_lower = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""

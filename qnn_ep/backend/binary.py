@@ -1,0 +1,93 @@
+"""Context binaries: compiled graphs, as bytes."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from qnn_ep import _native
+from qnn_ep._util.files import check_readable
+from qnn_ep.backend import configs, profile
+from qnn_ep.backend.backend import Backend
+from qnn_ep.backend.discovery import find_system_library
+from qnn_ep.backend.executable import Executable
+from qnn_ep.backend.status import CallError
+from qnn_ep.errors import InputError
+from qnn_ep.ir.target import BACKEND_KINDS
+
+Binary: TypeAlias = bytes | memoryview
+_NOT_SUPPORTED = 1000
+
+
+@dataclass(eq=False)
+class LoadedExecutable(Executable):
+    # A backend does not hand back a binary that it has loaded, and we keep no copy.
+    read_binary: Callable[[], Binary] = bytes
+
+
+def binary_of(executable: Executable) -> Binary:
+    if isinstance(executable, LoadedExecutable):
+        return executable.read_binary()
+    return executable.context.binary()
+
+
+def file_reader(path: Path, what: str) -> Callable[[], memoryview]:
+    """Maps the file at each call, as long as it is the file that it was at the first."""
+    check_readable(path, what)
+    first = path.stat()
+
+    def read() -> memoryview:
+        check_readable(path, what)
+        now = path.stat()
+        if (now.st_size, now.st_mtime_ns) != (first.st_size, first.st_mtime_ns):
+            raise InputError(f"the {what} '{path}' has changed since the session loaded it")
+        with path.open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+    return read
+
+
+def load(
+    backend: Backend, binary: Binary, read_again: Callable[[], Binary], what: str, sdk: str = ""
+) -> dict[str, Executable]:
+    """The graphs of a binary, by name. `what` names it in errors; `sdk` is its maker, if known."""
+    options, library = backend.options, backend.library
+    try:
+        system = str(find_system_library(library.path))
+        backend_id, sdk, graphs = _native.describe_binary(system, binary)
+        if (kind := BACKEND_KINDS.get(backend_id)) != backend.target.backend:
+            raise InputError(f"{what} was compiled for the {kind} backend; set backend_type={kind}")
+        with backend.selected():
+            settings = configs.context_configs(options, backend.target)
+            context = _native.Context(backend.device, settings, binary)
+            level = profile.LEVELS[options.profiling_level]
+            return {
+                name: LoadedExecutable(
+                    name,
+                    context,
+                    _native.Graph(context, name, [], level, True),
+                    {tensor.name: tensor for tensor in inputs},
+                    {tensor.name: tensor for tensor in outputs},
+                    read_binary=read_again,
+                )
+                for name, inputs, outputs in graphs
+            }
+    except CallError as error:
+        ours = library.native.build_id
+        if _version(sdk) > _version(ours) > ():
+            cause = f"was compiled by SDK {sdk}, which is newer than this one, {ours}"
+        elif error.call.startswith("system"):
+            cause = "is truncated or damaged"
+        elif error.status == _NOT_SUPPORTED:
+            cause = "needs a feature that this platform lacks"
+        else:
+            cause = "is damaged, or was compiled for another chip"
+        raise InputError(f"{what} {cause}: {error}") from None
+
+
+def _version(build_id: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", build_id)[:2]))

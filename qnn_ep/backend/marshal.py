@@ -1,0 +1,105 @@
+"""Tensors and nodes as QNN's descriptors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from qnn_ep import _native
+from qnn_ep.ir.graph import Node
+from qnn_ep.ir.tensor import FLOAT16, FLOAT32, INT32, Array, DType, Tensor
+
+Params: TypeAlias = list[tuple[str, tuple[int, int] | _native.Tensor]]
+
+# Op configs carry the values of constants up to this size, since validation reads them.
+HELD_ELEMENTS = 256
+_FAMILIES = {"i": 0, "u": 1, "f": 2, "b": 5}
+_FIXED_POINT = 3  # Added to an integer's family.
+
+
+class Role(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    INTERNAL = 3
+    STATIC = 4
+
+
+def data_type(dtype: DType, quantized: bool = False) -> int:
+    family = _FAMILIES[dtype.kind] + _FIXED_POINT * quantized
+    return family << 8 | int(str(dtype.itemsize * 8), 16)
+
+
+def numpy_type(code: int) -> DType | None:
+    """The inverse of `data_type`; None for a type that numpy lacks."""
+    kind, bits = "iufiub"[code >> 8 : (code >> 8) + 1], f"{code & 0xFF:x}"
+    if not kind or bits not in ("8", "16", "32", "64"):
+        return None
+    return np.dtype(f"{kind}{int(bits) // 8}")
+
+
+def stored_data(tensor: Tensor) -> Array:
+    value, dtype = tensor.value, tensor.stored_dtype
+    narrows = (value.dtype, dtype) == (FLOAT32, FLOAT16)
+    is_scattered = value.dtype == dtype and dtype.itemsize <= 4 and not value.flags.c_contiguous
+    if value.size <= HELD_ELEMENTS or not (narrows or is_scattered):
+        return np.ascontiguousarray(value, dtype)
+    packed = np.empty(value.shape, dtype)
+    _native.pack(value.squeeze(), packed.squeeze())
+    return packed
+
+
+def describe_tensor(tensor: Tensor, name: str, role: Role) -> _native.Tensor:
+    quantization = None
+    if encoding := tensor.encoding:
+        offsets = [-zero_point for zero_point in encoding.zero_points]
+        bits = encoding.bits or 0
+        quantization = _native.Quantization(encoding.scales, offsets, encoding.axis, (), bits)
+    code = data_type(tensor.stored_dtype, encoding is not None)
+    described = _native.Tensor(name, role, code, tensor.stored_shape, quantization)
+    if role is Role.STATIC and tensor.size <= HELD_ELEMENTS:
+        described.hold(stored_data(tensor).tobytes())
+    return described
+
+
+def describe_params(node: Node, static: Callable[[Array, str], _native.Tensor]) -> Params:
+    """`static` makes the tensor for a parameter that is not a scalar."""
+    params: Params = []
+    for name, value in node.params.items():
+        array = np.array(value, node.op.params[name] or _element_type(node.inputs[0]))
+        if array.ndim:
+            params.append((name, static(array, name)))
+        else:
+            bits = int.from_bytes(array.tobytes(), "little")
+            params.append((name, (data_type(array.dtype), bits)))
+    return params
+
+
+def _element_type(x: Tensor) -> DType:
+    """For a parameter that is an element of `x`. HTP takes no half or fixed-point scalar."""
+    return INT32 if x.encoding else FLOAT32 if x.is_float else x.stored_dtype
+
+
+def describe_array(array: Array, name: str) -> _native.Tensor:
+    described = _native.Tensor(name, Role.STATIC, data_type(array.dtype), array.shape, None)
+    described.hold(array.tobytes())
+    return described
+
+
+def signature(node: Node) -> tuple[Any, ...]:
+    """All that a validator can see of a node."""
+    return (
+        node.op,
+        tuple(node.params.items()),
+        tuple(map(_tensor_signature, node.inputs)),
+        tuple(map(_tensor_signature, node.outputs)),
+    )
+
+
+def _tensor_signature(tensor: Tensor) -> tuple[Any, ...]:
+    data: bytes | bool = tensor.is_constant
+    if data and not tensor.is_float and tensor.size <= HELD_ELEMENTS:
+        data = tensor.value.tobytes()
+    return tensor.shape, tensor.stored_dtype, tensor.encoding, data

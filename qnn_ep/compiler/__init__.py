@@ -1,0 +1,1 @@
+"""Lowers ONNX nodes to QNN graphs. `pipeline.py` lists the stages."""

@@ -1,0 +1,151 @@
+"""Folds a sequence of rows, which is one tile high, into the full height of HTP's tiles."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from qnn_ep.compiler.optimize.views import View
+from qnn_ep.compiler.rewriter import Rewriter
+from qnn_ep.compiler.rule import graph_pass
+from qnn_ep.compiler.toolkit import Op
+from qnn_ep.ir import constants
+from qnn_ep.ir.chips import TILE_HEIGHT
+from qnn_ep.ir.graph import Graph, Node, is_move
+from qnn_ep.ir.ops import (
+    Layout,
+)
+from qnn_ep.ir.tensor import Shape, Tensor
+
+# On fewer rows, or fewer input times output channels, the cycle estimate shows no gain.
+_LEAST_ROWS, _WIDE_KERNEL = 33, 128 * 128
+_FASTER_FLAT = (Op.Quantize, Op.Dequantize)
+_ON_LAST_AXIS = (
+    Op.Softmax, Op.LogSoftmax, Op.BoundedLogSoftmax, Op.LayerNorm, Op.RmsNorm, Op.Concat, Op.Split,
+)  # fmt: skip
+
+
+@graph_pass(
+    tuned=True,
+    condition="From 33 rows. Around a head of attention, if 8 does not divide the rows; around a "
+    "1-D convolution from 128 by 128 channels, also if it is strided or 8-bit.",
+)
+def tile_rows(graph: Graph, rewriter: Rewriter) -> Graph:
+    """Folds a sequence into 8 stretches, one above the other, to fill HTP's tiles."""
+    return _Rows(graph, rewriter).run()
+
+
+def _rows(x: Tensor) -> int:
+    return x.size // x.shape[-1] if x.rank else 1
+
+
+def _is_sequence(x: Tensor) -> bool:
+    is_real = x.is_float or (x.encoding is not None and x.encoding.axis is None)
+    return is_real and x.rank > 1 and x.shape[-2] == _rows(x) >= _LEAST_ROWS
+
+
+def _tiled(x: Tensor) -> Shape:
+    return 1, TILE_HEIGHT, -(-_rows(x) // TILE_HEIGHT), x.shape[-1]
+
+
+def _is_slow_convolution(node: Node) -> bool:
+    """HTP folds a 1-D convolution by itself only if the length suits it."""
+    if node.op is not Op.Conv2d or not _is_sequence(node.inputs[0]):
+        return False
+    x, (height, taps, channels, filters) = node.inputs[0], node.inputs[1].shape
+    if height > 1 or any(node.params["pad_amount"][0]) or channels * filters < _WIDE_KERNEL:
+        return False
+    stride, length = node.params["stride"][1], node.output.shape[2]
+    overlap = (taps - 1) * node.params.get("dilation", (1, 1))[1]
+    is_awkward = stride > 1 or length % TILE_HEIGHT != 0 or x.dtype.itemsize == 1
+    return is_awkward and 0 < overlap <= length // TILE_HEIGHT
+
+
+class _Rows(View):
+    """[rows, channels] as [1, 8, rows / 8, channels]. Rows that pad the end affect no other."""
+
+    def __init__(self, graph: Graph, rewriter: Rewriter) -> None:
+        super().__init__(graph, rewriter)
+        self._keys = {node.inputs[1] for node in graph.nodes if node.op is Op.MatMul}
+
+    def is_seed(self, node: Node) -> bool:
+        if node.op is Op.MatMul:  # HTP folds the rows by itself if 8 divides them.
+            is_head = node.params.get("transpose_in1") and not node.inputs[1].is_constant
+            return bool(is_head) and _rows(node.output) % TILE_HEIGHT != 0
+        return _is_slow_convolution(node)
+
+    def kind(self, node: Node) -> int | None:
+        op, x, y = node.op, node.inputs[0], node.output
+        if not _is_sequence(y) or op in _FASTER_FLAT:
+            return None
+        rows, last = _rows(y), y.rank - 1
+        if op.layout is Layout.ELEMENTWISE:
+            fits = all(_is_sequence(each) or _rows(each) == 1 for each in node.inputs)
+        elif not _is_sequence(x):
+            fits = False
+        elif op is Op.Conv2d:
+            fits = _is_slow_convolution(node)
+        elif op is Op.Split and y in self._keys:
+            fits = False  # Keys and values leave the view once, and not head by head.
+        elif op is Op.Reshape:
+            fits = is_move(node) and _rows(x) == rows
+        elif op is Op.FullyConnected:
+            fits = _rows(x) == rows and all(c.is_constant for c in node.inputs[1:])
+        elif op is Op.MatMul:
+            fits = node.inputs[1].rank == 2 and not node.params.get("transpose_in0")
+            fits = fits and all(_rows(bias) == 1 for bias in node.inputs[2:])
+        else:
+            axes = node.params.get("axes", (node.params.get("axis"),))
+            fits = op in _ON_LAST_AXIS and axes == (last,)
+        return rows if fits else None
+
+    def emit(self, node: Node) -> list[Tensor]:
+        op, params = node.op, dict(node.params)
+        x, *others = node.inputs
+        if op is Op.Reshape:
+            return [self.stand_in(x)]
+        if op.layout is Layout.ELEMENTWISE or op is Op.Concat:
+            inputs = [self.stand_in(z) if _rows(z) > 1 else self.real(z) for z in node.inputs]
+        elif op is Op.Conv2d:
+            inputs = [self._overlapping(node), *map(self.real, others)]
+            params |= {"pad_amount": ((0, 0), (0, 0)), "stride": (1, params["stride"][1])}
+        elif op is Op.FullyConnected:
+            kernel = self.b.with_rank(self.b.transpose(others[0], (1, 0)), 4)
+            inputs, op = [self.stand_in(x), kernel, *others[1:]], Op.Conv2d
+            params = {"stride": (1, 1), "pad_amount": ((0, 0), (0, 0)), "dilation": (1, 1)}
+            params["group"] = 1
+        else:
+            inputs = [self.stand_in(x), *map(self.real, others)]
+        if "axis" in params:
+            params["axis"] = 3
+        if "axes" in params:
+            params["axes"] = (3,)
+        outputs = [y.like(_tiled(y)) for y in node.outputs]
+        return list(self.b.emit_into(op, inputs, outputs, **params))
+
+    def _overlapping(self, node: Node) -> Tensor:
+        """A convolution's input as 8 stretches, each with all that its outputs read."""
+        b, x = self.b, self.real(node.inputs[0])
+        stride, before = node.params["stride"][1], node.params["pad_amount"][1][0]
+        reach = (node.inputs[1].shape[1] - 1) * node.params.get("dilation", (1, 1))[1] + 1
+        step = _tiled(node.output)[2] * stride
+        span = step - stride + reach
+        after = max(0, (TILE_HEIGHT - 1) * step + span - before - x.shape[2])
+        padded = b.pad(x, 2, before, after)
+        return b.concat(
+            [b.slice(padded, 2, i * step, i * step + span) for i in range(TILE_HEIGHT)], 1
+        )
+
+    def enter(self, x: Tensor) -> Tensor:
+        shape, missing = _tiled(x), -_rows(x) % TILE_HEIGHT
+        matrix = self.edge.reshape(x, (1, 1, -1, x.shape[-1]))
+        if not x.is_constant:
+            return self.edge.reshape(self.edge.pad(matrix, 2, 0, missing), shape)
+        amounts = ((0, 0), (0, 0), (0, missing), (0, 0))
+        padded = constants.deferred(shape, x.dtype, lambda: np.pad(matrix.value, amounts, "edge"))
+        return replace(padded, encoding=x.encoding)
+
+    def leave(self, stand_in: Tensor, x: Tensor) -> Tensor:
+        b = self.edge
+        return b.reshape(b.slice(b.reshape(stand_in, (-1, x.shape[-1])), 0, 0, _rows(x)), x.shape)

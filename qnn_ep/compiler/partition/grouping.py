@@ -1,0 +1,141 @@
+"""Groups lowered units and compiles each group, withdrawing units until every group compiles."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from qnn_ep.backend.backend import Backend
+from qnn_ep.backend.executable import BuildError
+from qnn_ep.compiler.partition.assemble import join, make_variant, unportable_values
+from qnn_ep.compiler.partition.cost import not_worth_crossing
+from qnn_ep.compiler.partition.lowering import Lowered, Lowering
+from qnn_ep.compiler.partition.partition import connected_pieces, form_groups
+from qnn_ep.compiler.partition.plan import Partition, RefusedAt
+from qnn_ep.compiler.partition.shape_deciders import deciding_a_shape
+from qnn_ep.compiler.pipeline import chosen_optimizations, prepare
+from qnn_ep.compiler.registry import Builder
+from qnn_ep.options import Options
+
+
+@dataclass(eq=False)
+class Settings:
+    backend: Backend
+    user_builders: Sequence[Builder]
+    new_name: Callable[[], str]  # For a partition.
+    allow_cpu: bool
+    portable: bool  # Other QNN clients must be able to run the graphs.
+    keeps_graphs: bool  # Variants hold on to their lowered graph, and so to the weights.
+
+
+class Grouping:
+    def __init__(self, settings: Settings, lowering: Lowering) -> None:
+        self._settings, self._lowering, self._graph = settings, lowering, lowering.graph
+        self._varying = lowering.varying_values()
+        self._deadline: float | None = None
+
+    def run(self) -> list[Partition]:
+        done: dict[tuple[Lowered, ...], Partition] = {}
+        while True:
+            groups = [tuple(group) for group in self._groups()]
+            done = {group: done[group] for group in groups if group in done}
+            for group in groups:
+                if group not in done and (partition := self._partition(group)):
+                    done[group] = partition
+            if len(done) == len(groups):
+                return [done[group] for group in groups]
+
+    def whole(self) -> tuple[Partition, ...]:
+        partition = self._partition(self._lowering.lowered)
+        return (partition,) if partition else ()
+
+    def _groups(self) -> list[list[Lowered]]:
+        lowering, graph, allow_cpu = self._lowering, self._graph, self._settings.allow_cpu
+        while True:
+            groups = form_groups(graph, lowering.lowered, keep_all=not allow_cpu)
+            grouped = set(itertools.chain(*groups))
+            reason = "it only prepares weights, which are needed outside one partition"
+            idle = {item: reason for item in lowering.lowered if item not in grouped}
+            for group in groups:
+                if not join(graph, group).outputs:
+                    idle |= dict.fromkeys(group, "nothing uses its result")
+            lowering.withdraw(idle, RefusedAt.FOLLOWS)
+            groups = [group for group in groups if group[0] not in idle]
+            if not self._weighs():
+                return groups
+            pieces = [piece for group in groups for piece in connected_pieces(group)]
+            cheap = not_worth_crossing(graph, pieces) | deciding_a_shape(lowering, pieces)
+            if not cheap:
+                return groups
+            lowering.withdraw(cheap, RefusedAt.COST)
+
+    def _weighs(self) -> bool:
+        """A model that the NPU takes whole is what the user asked for, however small."""
+        if not self._settings.allow_cpu or self._settings.backend.options.keep_small_partitions:
+            return False
+        has_crossings = any(not refusal.is_offload for refusal in self._lowering.refusals.values())
+        return has_crossings or self._graph.is_subgraph
+
+    def _partition(self, group: Sequence[Lowered]) -> Partition | None:
+        """None if some units had to be withdrawn."""
+        joined = join(self._graph, group)
+        units = tuple(item.unit.members for item in group)
+        partition = Partition(
+            self._settings.new_name(), units, tuple(joined.inputs), tuple(joined.outputs)
+        )
+        probe = self._lowering.probe
+        if probe and not self._varying.isdisjoint(joined.inputs):
+            keyed = {n for n, x in joined.inputs.items() if x.is_constant and n in probe.derived}
+            keyed.update(name for item in group for name in item.guessed)
+            return replace(partition, is_dynamic=True, keyed=frozenset(keyed))
+
+        options = self._settings.backend.options
+        plain = replace(options, rewrites=("-all",))
+        try:
+            try:
+                return self._compiled(partition, group, options)
+            except BuildError as error:
+                if not chosen_optimizations(options):
+                    raise
+                return self._compiled(partition, group, plain, unoptimized_because=str(error))
+        except BuildError as error:
+            from qnn_ep.compiler.partition.culprits import find_culprits
+
+            self._deadline = self._deadline or time.monotonic() + options.finalize_search_seconds
+            culprits = find_culprits(
+                group, error, lambda g: self._attempt(g, plain), self._deadline
+            )
+            self._lowering.withdraw(culprits, RefusedAt.FINALIZE)
+            return None
+
+    def _compiled(
+        self,
+        partition: Partition,
+        group: Sequence[Lowered],
+        options: Options,
+        unoptimized_because: str = "",
+    ) -> Partition | None:
+        settings, joined = self._settings, join(self._graph, group)
+        prepared = prepare(joined, self._lowering.rewriter, options)
+        if settings.portable and (names := unportable_values(joined, prepared)):
+            edge = [i for i in group if not names.isdisjoint({*i.graph.inputs, *i.graph.outputs})]
+            reason = f"a compiled model cannot have '{min(names)}' at the edge of a QNN graph"
+            self._lowering.withdraw(dict.fromkeys(edge, reason), RefusedAt.TYPE)
+            return None
+        variant = make_variant(
+            self._graph, joined, prepared, lambda g: settings.backend.compile(g, partition.name)
+        )
+        kept = prepared if settings.keeps_graphs else None
+        variant = replace(variant, unoptimized_because=unoptimized_because, graph=kept)
+        return replace(partition, variants=(variant,))
+
+    def _attempt(self, units: Sequence[Lowered], options: Options) -> BuildError | None:
+        try:
+            prepared = prepare(join(self._graph, units), self._lowering.rewriter, options)
+            if prepared.outputs:
+                self._settings.backend.compile(prepared, "search")
+        except BuildError as error:
+            return error.with_traceback(None)
+        return None

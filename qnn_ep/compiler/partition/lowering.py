@@ -1,0 +1,164 @@
+"""Lowers a graph unit by unit. A node is supported exactly when this succeeds for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from qnn_ep.compiler import pipeline
+from qnn_ep.compiler.partition.building import Declined, UnitBuilder, no_counterpart
+from qnn_ep.compiler.partition.plan import Refusal, RefusedAt
+from qnn_ep.compiler.partition.probe import Probe
+from qnn_ep.compiler.partition.samples import guessed_operands
+from qnn_ep.compiler.quantize.group_qdq import arrival_encoding
+from qnn_ep.compiler.registry import NeedsConstant
+from qnn_ep.compiler.rewriter import Rejected, Rewriter
+from qnn_ep.compiler.unit import Unit
+from qnn_ep.errors import Unsupported
+from qnn_ep.ir.graph import Graph
+from qnn_ep.ir.source import SourceNode, Value
+from qnn_ep.ir.tensor import Tensor
+
+
+@dataclass(eq=False)
+class Lowered:
+    """A unit as QNN nodes. The graph has its inputs and outputs under their ONNX names."""
+
+    unit: Unit
+    graph: Graph
+    guessed: tuple[str, ...] = ()  # The model inputs whose elements had to be guessed.
+
+
+class Lowering:
+    """Lowers the units of a graph, one after another.
+
+    A `probe` stands in for what will be known only at run time.
+    """
+
+    def __init__(
+        self,
+        builder: UnitBuilder,
+        rewriter: Rewriter,
+        excluded: Mapping[SourceNode, str],
+        probe: Probe | None = None,
+    ) -> None:
+        self.graph, self.rewriter, self.probe = builder.graph, rewriter, probe
+        self._builder, self._excluded = builder, excluded
+        self.tensors: dict[str, Tensor] = {}
+        self.lowered: list[Lowered] = []
+        self.shape_operands: set[str] = set()  # Computed values that decide another's shape.
+        self.refusals: dict[SourceNode, Refusal] = {}
+
+    def run(self) -> Lowering:
+        # A fusion must not swallow a node that somebody has made other plans for.
+        untouchable = {
+            node
+            for node in self.graph.nodes
+            if node.provider or node in self._excluded or self._builder.has_user_builder(node)
+        }
+        for unit in pipeline.form_units(self.graph, untouchable):
+            if not unit.root.provider:
+                self._visit(unit)
+        return self
+
+    def withdraw(self, reasons: Mapping[Lowered, str], stage: RefusedAt) -> None:
+        """Leave lowered units to the CPU after all."""
+        for item, reason in reasons.items():
+            self._refuse(item.unit, stage, reason)
+        self.lowered = [item for item in self.lowered if item not in reasons]
+
+    def varying_values(self) -> set[str]:
+        """The values whose shape, or folded elements, would change with the probe's guesses."""
+        found = {name for item in self.lowered for name in item.guessed}
+        found |= self.probe.guessed if self.probe else set()
+        for item in self.lowered if found else ():
+            if not found.isdisjoint(item.graph.inputs):
+                for name, y in item.graph.outputs.items():
+                    if y.is_constant or self.graph.values[name].static_shape is None:
+                        found.add(name)
+        return found
+
+    def _refuse(
+        self, unit: Unit, stage: RefusedAt, reason: str, cause: SourceNode | None = None
+    ) -> None:
+        for node in unit.members:
+            if node is unit.root:
+                self.refusals[node] = Refusal(node, stage, reason, cause)
+            else:
+                follows = f"it belongs with '{unit.root.label}', which is on the CPU"
+                self.refusals[node] = Refusal(node, RefusedAt.FOLLOWS, follows, unit.root)
+
+    def _visit(self, unit: Unit) -> None:
+        try:
+            item = self._lower_or_guess(unit)
+        except Unsupported as error:
+            for part in unit.fallback:
+                self._visit(part)
+            if not unit.fallback:
+                self._declined(unit, error)
+        except Exception as error:
+            error.add_note(f"while lowering {unit.root.op} node '{unit.root.label}'")
+            raise
+        else:
+            self.tensors.update(item.graph.outputs)
+            self.lowered.append(item)
+
+    def _lower_or_guess(self, unit: Unit) -> Lowered:
+        """A shape or axes that are a model input can be compiled for at run time.
+
+        That is worth it where the model declares the outputs' shapes, which leaves few values.
+        """
+        try:
+            return Lowered(unit, self._lower(unit, {}))
+        except NeedsConstant as error:
+            name = next((n for n in unit.root.inputs if self.tensors.get(n) is error.tensor), "")
+            shapes = [self.graph.values[n].static_shape for n in unit.root.outputs if n]
+            if name and None in shapes:
+                self.shape_operands.add(name)
+            if not self.probe or name not in self.graph.inputs or None in shapes:
+                raise
+            data = self.tensors.get(unit.root.inputs[0], error.tensor)
+            for guess in guessed_operands(error.tensor, data.shape, [s or () for s in shapes]):
+                with suppress(Unsupported, ValueError, IndexError):  # The guess may be nonsense.
+                    return Lowered(unit, self._lower(unit, {name: guess}), (name,))
+            raise
+
+    def _declined(self, unit: Unit, error: Unsupported) -> None:
+        if isinstance(error, Declined):
+            producer = self.graph.producers.get(error.value)
+            self._refuse(
+                unit, error.stage, str(error), producer if producer in self.refusals else None
+            )
+        else:
+            stage = RefusedAt.VALIDATOR if isinstance(error, Rejected) else RefusedAt.BUILDER
+            self._refuse(unit, stage, str(error))
+
+    def _lower(self, unit: Unit, guesses: Mapping[str, Tensor]) -> Graph:
+        if unit.root in self._excluded:
+            raise Declined(RefusedAt.OPTION, self._excluded[unit.root])
+        built = self._builder.build(unit, lambda name: guesses.get(name) or self._tensor(name))
+        return pipeline.finish_unit(built, self.rewriter)
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            value = self.graph.values[name]
+            self.tensors[name] = self._arrival(self.probe.resolve(value) if self.probe else value)
+        return self.tensors[name]
+
+    def _arrival(self, value: Value) -> Tensor:
+        """A value that no lowered node makes: a constant, an input, or a result from the CPU."""
+        name, shape = value.name, value.static_shape
+        if value.dtype is None:
+            raise Declined(RefusedAt.TYPE, no_counterpart(value), name)
+        if shape is None:
+            known = "unknown" if value.shape is None else [size or "?" for size in value.shape]
+            raise Declined(RefusedAt.SHAPE, f"the shape of '{name}' is {known}", name)
+        if value.data is not None:
+            return Tensor(shape, value.dtype, data=value.data)
+        if 0 in shape:
+            return Tensor(shape, value.dtype, data=np.zeros(shape, value.dtype))
+        encoding = arrival_encoding(self.graph, name) if value.dtype.itemsize <= 2 else None
+        return Tensor(shape, value.dtype, encoding)

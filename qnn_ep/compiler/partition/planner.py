@@ -1,0 +1,109 @@
+"""Lowers, groups and compiles a graph into a `Plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from qnn_ep.compiler.partition import samples
+from qnn_ep.compiler.partition.building import UnitBuilder
+from qnn_ep.compiler.partition.exclusions import kept_on_cpu
+from qnn_ep.compiler.partition.grouping import Grouping, Settings
+from qnn_ep.compiler.partition.lowering import Lowering
+from qnn_ep.compiler.partition.plan import Partition, Plan, RefusedAt
+from qnn_ep.compiler.partition.probe import Probe
+from qnn_ep.compiler.pipeline import new_rewriter
+from qnn_ep.compiler.rewriter import Rewriter
+from qnn_ep.errors import BackendError
+from qnn_ep.ir.source import SourceGraph, Value
+
+# A refusal at these stages may be the fault of a guessed sample.
+_DEPENDS_ON_SHAPES = (RefusedAt.SHAPE, RefusedAt.BUILDER, RefusedAt.VALIDATOR)
+
+
+class Planner:
+    """Plans the graphs of one session.
+
+    Graphs are finalized here, because ONNX Runtime cannot take nodes back once it has asked for
+    them to be compiled.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.backend = settings, settings.backend
+        self.options = settings.backend.options
+
+    def plan(self, graph: SourceGraph, failed: Mapping[tuple[str, ...], str]) -> Plan:
+        """`failed` has the reasons for nodes, by their outputs, that did not finalize before."""
+        with self.backend.selected():
+            rewriter = self._rewriter()
+            named = [] if graph.is_subgraph else self.options.precompile_shapes
+            ahead = [samples.named_sample(graph, given) for given in named]
+            lowering = self._lower(graph, rewriter, ahead)
+            earlier = {
+                i: failed[i.unit.root.outputs]
+                for i in lowering.lowered
+                if i.unit.root.outputs in failed
+            }
+            lowering.withdraw(earlier, RefusedAt.FINALIZE)
+            partitions = Grouping(self._settings, lowering).run()
+            inputs = [self._arrivals(graph, rewriter, sample) for sample in ahead]
+        refusals = tuple(lowering.refusals[n] for n in graph.nodes if n in lowering.refusals)
+        partitions = [self._ahead(graph, p, inputs) if p.is_dynamic else p for p in partitions]
+        return Plan(graph.without_data(), tuple(partitions), refusals)
+
+    def plan_variant(self, graph: SourceGraph) -> Plan:
+        """All of `graph`, whose shapes are known, as one partition; or else the refusals."""
+        with self.backend.selected():
+            lowering = Lowering(self._builder(graph), self._rewriter(), {}).run()
+            partitions = () if lowering.refusals else Grouping(self._settings, lowering).whole()
+        return Plan(graph.without_data(), partitions, tuple(lowering.refusals.values()))
+
+    def _rewriter(self) -> Rewriter:
+        return new_rewriter(self.backend, self.options)
+
+    def _builder(self, graph: SourceGraph) -> UnitBuilder:
+        users, packages = self._settings.user_builders, self.options.op_packages
+        return UnitBuilder(graph, self.backend.target, users, packages)
+
+    def _lower(
+        self, graph: SourceGraph, rewriter: Rewriter, ahead: Sequence[samples.Sample]
+    ) -> Lowering:
+        excluded = kept_on_cpu(graph, self.options)
+        if self._settings.portable and graph.is_subgraph:
+            excluded = dict.fromkeys(graph.nodes, "ONNX Runtime cannot store a compiled subgraph")
+        builder = self._builder(graph)
+        if self._settings.portable or not self.options.dynamic_shapes:
+            return Lowering(builder, rewriter, excluded).run()
+        candidates = ahead[:1] or list(samples.guessed_samples(graph))
+        tried = []
+        for sample in candidates:
+            probe = Probe(graph, sample)
+            lowering = Lowering(builder, rewriter, excluded, probe).run()
+            doubtful = any(r.stage in _DEPENDS_ON_SHAPES for r in lowering.refusals.values())
+            if len(candidates) == 1 or not doubtful or probe.is_valid:
+                return lowering
+            tried.append(lowering)
+        return min(tried, key=lambda lowering: len(lowering.refusals))
+
+    def _arrivals(
+        self, graph: SourceGraph, rewriter: Rewriter, sample: samples.Sample
+    ) -> dict[str, Value]:
+        """The graph's values as a run with these input shapes would have them."""
+        lowering = self._lower(graph, rewriter, [sample])
+        return {
+            name: replace(graph.values[name], shape=x.shape, data=x.data)
+            for name, x in lowering.tensors.items()
+        }
+
+    def _ahead(
+        self, graph: SourceGraph, partition: Partition, runs: Sequence[Mapping[str, Value]]
+    ) -> Partition:
+        variants = []
+        for values in runs:
+            known = all(name in values for name in partition.inputs)
+            if known and all(values[name].data is not None for name in partition.keyed):
+                plan = self.plan_variant(partition.subgraph(graph, values))
+                if not plan.partitions and not self._settings.allow_cpu:
+                    raise BackendError(f"precompile_shapes: {plan.refusals[0]}")
+                variants += [partition.variant_from(p, values) for p in plan.partitions]
+        return replace(partition, variants=tuple(variants))

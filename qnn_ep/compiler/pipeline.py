@@ -1,0 +1,183 @@
+"""Every stage of the compiler, in order, with the reason for each position.
+
+    for a graph:      FUSIONS > group QDQ                                        `form_units`
+    for each unit:    builders > fold QDQ > LEGALIZING > the validator           `finish_unit`
+    for a partition:  TIDYING > OPTIMIZATIONS > the boundary > FINAL             `prepare`
+
+Between the last two, `partition/` groups the units that the backend accepts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from types import ModuleType
+from typing import TypeVar
+
+from qnn_ep.backend.backend import Backend
+from qnn_ep.backend.executable import BuildError
+from qnn_ep.compiler import builders  # noqa: F401 - importing it registers them, in any order.
+from qnn_ep.compiler.boundary import add_boundary
+from qnn_ep.compiler.fusions import activation, log_sum_exp, masks, norms, softmax_guard
+from qnn_ep.compiler.fusions.matcher import Fusion, fuse
+from qnn_ep.compiler.optimize import attention, constant_arithmetic, phases, rows, tables
+from qnn_ep.compiler.optimize.cleanup import clean_up
+from qnn_ep.compiler.optimize.half import half_weights
+from qnn_ep.compiler.optimize.layout import optimize_layout
+from qnn_ep.compiler.quantize.conversions import cancel_conversions
+from qnn_ep.compiler.quantize.fold_qdq import fold_qdq
+from qnn_ep.compiler.quantize.group_qdq import group_qdq
+from qnn_ep.compiler.rewriter import Rewriter
+from qnn_ep.compiler.rule import LEGALIZE, Rule, Step
+from qnn_ep.compiler.unit import Unit
+from qnn_ep.compiler.workarounds import (
+    arithmetic,
+    conv,
+    element_types,
+    half,
+    indexing,
+    limits,
+    merged_arithmetic,
+    merged_moves,
+    normalization,
+    pool,
+    products,
+    quantized_edges,
+    quantized_functions,
+    quantized_products,
+    sampling,
+    transposed_conv,
+)  # fmt: skip
+from qnn_ep.errors import Unsupported
+from qnn_ep.ir.graph import Graph
+from qnn_ep.ir.source import SourceGraph, SourceNode
+from qnn_ep.options import Options, switched_on
+
+T = TypeVar("T")
+
+
+def _defined_in(kind: type[T], *modules: ModuleType) -> list[T]:
+    """Module by module, each from top to bottom."""
+    return [item for module in modules for item in vars(module).values() if isinstance(item, kind)]
+
+
+def _legalizing(*modules: ModuleType) -> list[Rule]:
+    return [rule for rule in _defined_in(Rule, *modules) if rule.stage is LEGALIZE]
+
+
+# The first that matches at a node wins. `masks` is before `norms`, which would take one for a bias.
+FUSIONS = _defined_in(Fusion, activation, log_sum_exp, masks, norms, softmax_guard)
+
+# For each node, the first rule that fires wins, and what it emits starts again from the top.
+LEGALIZING = _legalizing(
+    limits,  # So that all others see five axes at most, and no empty tensor.
+    half,  # It declines or rescales a constant before another rule computes with it.
+    arithmetic,
+    conv,
+    element_types,  # Before `indexing`, which then meets no booleans.
+    indexing,
+    normalization,
+    pool,
+    # After the rules for any type, which may split an op into several that these then adjust.
+    quantized_functions,
+    quantized_products,
+    sampling,
+    transposed_conv,
+)
+
+# Each unit was lowered alone, so conversions and transposes pile up where two meet.
+TIDYING = (cancel_conversions, clean_up, optimize_layout)
+
+OPTIMIZATIONS = (
+    # Fewer nodes first, so that the patterns further down find their ops side by side.
+    constant_arithmetic.drop_neutral,
+    constant_arithmetic.fold_scales,
+    constant_arithmetic.reciprocals,  # On the divisions that did not fold.
+    tables.table_lookups,
+    phases.space_to_depth,
+    phases.polyphase,  # It makes plain convolutions, which `fold_time` can take along.
+    phases.fold_time,
+    phases.dense_taps,  # On the kernels that `fold_time` left.
+    attention.convert_before_moves,
+    attention.transposed_keys,
+    attention.softmax_in_place,
+    attention.split_heads,  # It needs the two before it.
+    attention.wide_softmax,  # It goes by the shape of one head.
+    rows.tile_rows,  # So does this.
+    half_weights,  # Last, so that no other has to see through its casts.
+)
+
+# Faults between neighbours. They wait until nothing else will bring two ops together.
+FINAL = (
+    # These replace ops or reorder operands.
+    arithmetic.scaled_sum,
+    arithmetic.fused_activation,
+    conv.wide_pad_before_conv,
+    element_types.cast_round_trip,
+    element_types.integer_reshape,
+    products.product_split_into_heads,
+    quantized_edges.conversions_at_the_edge,
+    sampling.pad_at_end_of_last_axis,
+    merged_arithmetic.cancelled_difference,
+    merged_arithmetic.uniform_addend,
+    merged_arithmetic.outer_square,
+    merged_arithmetic.sum_of_8_rows,
+    merged_arithmetic.clamp_before_softmax,
+    merged_arithmetic.broadcast_before_norm,
+    # These only add barriers. They must see the Tiles, Concats and Gathers made above.
+    merged_moves.tiled_operand,
+    merged_moves.offset_slice,
+    merged_moves.product_on_five_axes,
+    merged_moves.merged_pad,
+    merged_moves.reshaped_line,
+    merged_moves.like_operands,
+    merged_moves.joined_input,
+    merged_moves.stacked_images,
+    merged_moves.reshaped_slopes,
+)
+
+WORKAROUNDS = [rule for rule in (*LEGALIZING, *FINAL) if rule.fault]
+
+
+def disabled_workarounds(options: Options) -> list[Rule]:
+    names = switched_on("disable_quirks", options.disable_quirks, [r.name for r in WORKAROUNDS])
+    return [rule for rule in WORKAROUNDS if rule.name in names]
+
+
+def chosen_optimizations(options: Options) -> list[Step]:
+    names = switched_on("rewrites", ("all", *options.rewrites), [s.name for s in OPTIMIZATIONS])
+    return [step for step in OPTIMIZATIONS if step.name in names]
+
+
+def new_rewriter(backend: Backend, options: Options) -> Rewriter:
+    disabled = disabled_workarounds(options)
+    rules = [rule for rule in LEGALIZING if rule not in disabled]
+    return Rewriter(backend.target, backend.validator(), rules)
+
+
+def form_units(graph: SourceGraph, untouchable: Collection[SourceNode]) -> list[Unit]:
+    """Fusions go first, since they see through no QuantizeLinear."""
+    return group_qdq(graph, fuse(graph, FUSIONS, untouchable), untouchable)
+
+
+def finish_unit(built: Graph, rewriter: Rewriter) -> Graph:
+    """QDQ is folded before the validator is asked, because some chips accept no float op."""
+    return fold_qdq(built, rewriter) or rewriter.legalize(built)
+
+
+def prepare(joined: Graph, rewriter: Rewriter, options: Options) -> Graph:
+    """The lowered units of a partition, as the backend gets them. Raises `BuildError`."""
+    graph = replace(joined, inputs={n: x for n, x in joined.inputs.items() if not x.is_constant})
+    optimizations = chosen_optimizations(options) if rewriter.target.is_htp else []
+    for step in (*TIDYING, *optimizations):
+        before, graph = graph, rewriter.apply(graph, step)
+        if graph is not before and step not in (cancel_conversions, clean_up):
+            graph = rewriter.apply(graph, clean_up)
+    disabled = disabled_workarounds(options)
+    try:
+        graph = add_boundary(graph, joined.outputs, rewriter)
+        for rule in FINAL:
+            graph = graph if rule in disabled else rewriter.apply(graph, rule)
+    except Unsupported as error:
+        raise BuildError(error) from None
+    return graph

@@ -1,0 +1,218 @@
+"""Convolutions that a backend rejects or miscomputes."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from qnn_ep.compiler.editor import Editor
+from qnn_ep.compiler.rule import FINAL, Outputs, on_htp, rule
+from qnn_ep.compiler.toolkit import Op, Tensor, require
+from qnn_ep.compiler.toolkit.maths import add, padded, padded_on, resized, total
+from qnn_ep.compiler.toolkit.taps import spread_out
+from qnn_ep.compiler.toolkit.window import span
+from qnn_ep.compiler.workarounds.barriers import (
+    behind_barriers,
+)
+from qnn_ep.ir.chips import TILE_HEIGHT
+from qnn_ep.ir.graph import Node
+from qnn_ep.ir.ops import CONVOLUTIONS, PADS
+
+
+def _dilations(node: Node) -> tuple[int, ...]:
+    return tuple(node.params.get("dilation", (1,) * (node.output.rank - 2)))
+
+
+def _spans(node: Node) -> list[int]:
+    return [span(k, d) for k, d in zip(node.inputs[1].shape, _dilations(node), strict=False)]
+
+
+@rule(
+    Op.Conv2d,
+    when=on_htp,
+    fault="A float convolution of height 1 whose output width is a multiple of 8 is wrong when "
+    "its padding on each side exceeds an eighth of that width, as with a wide dilation.",
+)
+def dilated_conv(b: Editor, node: Node) -> Outputs:
+    """One more output column, which is then dropped, keeps HTP off the faulty path.
+
+    Less padding does not make a node safe, because HTP merges a Pad before it into it.
+    """
+    (x, w, *_), y, params = node.inputs, node.output, node.params
+    if not x.is_float or (x.shape[1], w.shape[0], y.shape[1], params["stride"][1]) != (1, 1, 1, 1):
+        return None
+    width, (rows, (before, after)) = y.shape[2], params["pad_amount"]
+    halo = _spans(node)[1] // 2
+    if width % TILE_HEIGHT or halo <= width // TILE_HEIGHT or max(before, after) > halo:
+        return None
+    wider = {**params, "pad_amount": (rows, (before, after + 1))}
+    y = b.emit(node.op, *node.inputs, shape=resized(y.shape, 2, width + 1), **wider)
+    return b.slice(y, 2, 0, width)
+
+
+@rule(
+    Op.Conv2d,
+    when=on_htp,
+    fault="A convolution with one filter is wrong, or fails to finalize, when padding enlarges a "
+    "line of pixels that is no longer than the kernel. Declined.",
+)
+def conv_of_short_line(b: Editor, node: Node) -> None:
+    sizes, (*output, filters) = node.inputs[0].shape[1:3], node.output.shape[1:]
+    is_short = min(sizes) == 1 and max(sizes) <= max(_spans(node))
+    grows = any(new > old for new, old in zip(output, sizes, strict=True))
+    require(not (filters == 1 and is_short and grows), "HTP miscomputes so small a convolution")
+
+
+@rule(
+    *CONVOLUTIONS,
+    when=on_htp,
+    fault="A convolution can return garbage where its window lies wholly in the padding.",
+)
+def conv_window_in_padding(b: Editor, node: Node) -> Outputs:
+    """Only the windows that reach the input are computed. The others hold just the bias."""
+    (x, w, *bias), y, params = node.inputs, node.output, node.params
+    spans = _spans(node)
+    if all(max(pair) < reach for pair, reach in zip(params["pad_amount"], spans, strict=True)):
+        return None
+    require(x.is_float, "HTP has no correct quantized form of a window that is all padding")
+    pads, margins, sizes = [], [], []
+    for axis, (reach, stride) in enumerate(zip(spans, params["stride"], strict=True), 1):
+        starts = np.arange(y.shape[axis]) * stride - params["pad_amount"][axis - 1][0]
+        live = np.flatnonzero((starts > -reach) & (starts < x.shape[axis]))
+        require(live.size, "every window lies in the padding")
+        first, end = int(starts[live[0]]), int(starts[live[-1]]) + reach
+        pads.append((max(0, -first), max(0, end - x.shape[axis])))
+        margins.append((int(live[0]), y.shape[axis] - 1 - int(live[-1])))
+        sizes.append(live.size)
+        x = b.slice(x, axis, max(0, first), None)
+    shape = y.shape[0], *sizes, y.shape[-1]
+    core = b.emit(node.op, x, w, shape=shape, **{**params, "pad_amount": pads})
+    return add(b, padded(b, core, [(0, 0), *margins, (0, 0)]), next(iter(bias), None))
+
+
+@rule(
+    Op.DepthWiseConv2d,
+    when=on_htp,
+    fault="A depthwise convolution is wrong for more than 8 taps with a dilation of 2.",
+)
+def long_dilated_depthwise(b: Editor, node: Node) -> Outputs:
+    """The dilation goes into the kernel, as zeros."""
+    (x, w, *bias), dilations = node.inputs, _dilations(node)
+    if 2 not in dilations or max(w.shape[:2]) <= 8:
+        return None
+    require(x.is_float, "HTP has no correct quantized form of this depthwise convolution")
+    for axis, dilation in enumerate(dilations):
+        w = spread_out(b, w, axis, dilation)
+    return b.reemit(node, [x, w, *bias], dilation=(1, 1))
+
+
+@rule(
+    Op.DepthWiseConv2d,
+    when=on_htp,
+    fault="An 8-bit depthwise convolution of a few channels can be wrong if its kernel is shorter "
+    "than 3 or longer than 7.",
+)
+def narrow_depthwise(b: Editor, node: Node) -> None:
+    x, w = node.inputs[:2]
+    safe = x.dtype.itemsize > 1 or x.shape[3] >= 8 or 3 <= max(w.shape[:2]) <= 7
+    require(safe, "HTP has no correct 8-bit form of this depthwise convolution")
+
+
+@rule(
+    Op.Conv2d,
+    Op.DepthWiseConv2d,
+    when=on_htp,
+    fault="A 1x1 convolution with a stride can be wrong if it is depthwise, or its height is 1.",
+)
+def strided_pointwise(b: Editor, node: Node) -> Outputs:
+    """The stride becomes a slice."""
+    (x, w, *bias), params = node.inputs, node.params
+    is_faulty = node.op is Op.DepthWiseConv2d or x.shape[1] == 1
+    if not is_faulty or w.shape[:2] != (1, 1) or max(params["stride"]) == 1:
+        return None
+    for axis, step in enumerate(params["stride"], 1):
+        x = b.slice(x, axis, 0, None, step)
+    return b.reemit(node, [x, w, *bias], stride=(1, 1))
+
+
+@rule(
+    Op.Conv2d,
+    when=on_htp,
+    fault="A convolution whose kernel is the size of the image, and that makes one pixel, ignores "
+    "its padding.",
+)
+def whole_image_kernel(b: Editor, node: Node) -> Outputs:
+    """With a stride of 1 it makes more pixels, of which the first is the one."""
+    (x, w, *_), y, pads = node.inputs, node.output, node.params["pad_amount"]
+    if x.shape[1:3] != w.shape[:2] or y.shape[1:3] != (1, 1) or not any(p[0] for p in pads):
+        return None
+    sizes = [x.shape[1 + i] + sum(pads[i]) - _spans(node)[i] + 1 for i in (0, 1)]
+    require(sizes != [1, 1], "HTP has no correct form of this dilated convolution")
+    dense = y.like((y.shape[0], *sizes, y.shape[3]))
+    b.emit_into(node.op, node.inputs, [dense], **{**node.params, "stride": (1, 1)})
+    return b.select_ranges(dense, [range(size) for size in y.shape])
+
+
+@rule(
+    *CONVOLUTIONS,
+    stage=FINAL,
+    when=on_htp,
+    fault="HTP merges a Pad into the convolution after it, which is then wrong, or crashes, "
+    "if a window lies wholly in the padding.",
+)
+def wide_pad_before_conv(b: Editor, node: Node) -> Outputs:
+    x = node.inputs[0]
+    source, order = b.producers.get(x), list(range(x.rank))
+    pads = np.array([(0, 0), *node.params["pad_amount"], (0, 0)])
+    while source and source.op in (Op.Transpose, *PADS):
+        if source.op in PADS:
+            pads += [source.params["pad_amount"][axis] for axis in order]
+        else:
+            order = [source.params["perm"][axis] for axis in order]
+        source = b.producers.get(source.inputs[0])
+    return None if np.all(pads[1:-1].max(axis=1) < _spans(node)) else behind_barriers(b, node)
+
+
+@rule(Op.DepthWiseConv2d, when=on_htp)
+def strided_dilated_depthwise(b: Editor, node: Node) -> Outputs:
+    """HTP takes a stride or a dilation, but not both. The stride becomes a slice."""
+    x, y, params = node.inputs[0], node.output, node.params
+    if max(params["stride"]) == 1 or max(_dilations(node)) == 1:
+        return None
+    sizes = [x.shape[1 + i] + sum(params["pad_amount"][i]) - _spans(node)[i] + 1 for i in (0, 1)]
+    dense = y.like((y.shape[0], *sizes, y.shape[3]))
+    b.emit_into(node.op, node.inputs, [dense], **{**params, "stride": (1, 1)})
+    steps = 1, *params["stride"], 1
+    return b.select_ranges(dense, [range(0, n, s) for n, s in zip(dense.shape, steps, strict=True)])
+
+
+def _as_planes(b: Editor, node: Node) -> Tensor:
+    """A 3-D convolution as a sum of 2-D ones, one for each tap in depth."""
+    (x, w, *bias), y, params = node.inputs, node.output, node.params
+    require(x.is_float, "HTP has no correct quantized form of this 3-D convolution")
+    (step, *stride), (gap, *dilation) = params["stride"], _dilations(node)
+    x = padded_on(b, x, 1, *params["pad_amount"][0])
+    batch, depth = y.shape[:2]
+
+    def plane(tap: int) -> Tensor:
+        images = b.slice(x, 1, tap * gap, tap * gap + (depth - 1) * step + 1, step)
+        return b.emit(
+            Op.Conv2d,
+            b.reshape(images, (batch * depth, *x.shape[2:])),
+            b.reshape(b.slice(w, 0, tap, tap + 1), w.shape[1:]),
+            shape=(prod(y.shape[:2]), *y.shape[2:]),
+            stride=stride,
+            dilation=dilation,
+            pad_amount=params["pad_amount"][1:],
+            group=params.get("group", 1),
+        )
+
+    summed = total(b, map(plane, range(w.shape[0])))
+    return b.reshape(add(b, summed, next(iter(bias), None)), y.shape)
+
+
+@rule(Op.Conv3d, when=on_htp)
+def dilated_conv3d(b: Editor, node: Node) -> Outputs:
+    """HTP rejects most dilations in three axes."""
+    return _as_planes(b, node) if max(_dilations(node)) > 1 else None

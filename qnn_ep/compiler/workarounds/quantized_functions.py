@@ -1,0 +1,226 @@
+"""HTP's limits and faults in quantized ops other than products."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from qnn_ep.compiler.editor import Editor
+from qnn_ep.compiler.quantize.conversions import convert
+from qnn_ep.compiler.quantize.raw import rescaled
+from qnn_ep.compiler.quantize.tables import look_up
+from qnn_ep.compiler.rule import Outputs, on_htp, rule
+from qnn_ep.compiler.toolkit import Op, Tensor, require
+from qnn_ep.ir.chips import TILE_HEIGHT
+from qnn_ep.ir.encodings import UINT8, UINT16, Grid, real
+from qnn_ep.ir.folding import FOLDS
+from qnn_ep.ir.graph import Node
+from qnn_ep.ir.ops import (
+    HARD_SIGMOID,
+    ROUNDINGS,
+)
+from qnn_ep.ir.tensor import FLOAT32
+
+_ALWAYS_TABULATED = (*ROUNDINGS, Op.ElementWiseLog)
+_APPROXIMATED = (Op.ElementWiseAtan, Op.ElementWiseSin, Op.Elu, Op.Gelu, Op.Sigmoid, Op.Tanh)
+_FINEST_STEP = 2.0**-18  # HTP's 16-bit approximations resolve no less.
+_UINT16_MAX = 65535
+_UNIT_GRID = Grid(UINT16, 2.0**-16, 0)
+_TANH_GRID = Grid(UINT16, 2.0**-15, 1 << 15)
+
+
+def _by_way_of(b: Editor, node: Node, grid: Grid) -> Tensor:
+    """Compute the node into `grid`, and convert that to the node's own."""
+    (x, *rest), own = node.inputs, Grid.of(node.output)
+    x = convert(b, x, Grid.of(x).widened()) if grid.is_wide else x
+    y = b.emit_into(node.op, [x, *rest], [grid.tensor(node.output.shape)], **node.params)[0]
+    return convert(b, y, own)
+
+
+def _output_grid(node: Node) -> Grid | None:
+    return Grid.of(node.output) if node.output.encoding and node.inputs[0].encoding else None
+
+
+@rule(
+    Op.Softmax,
+    when=on_htp,
+    fault="An 8-bit Softmax ignores the zero point of its output, and is many steps off when "
+    "those steps are much finer than 1/256.",
+)
+def softmax_encoding(b: Editor, node: Node) -> Outputs:
+    grid = _output_grid(node)
+    if grid is None or grid.is_wide:
+        return None
+    if grid.scale < 0.75 / 256:
+        return _by_way_of(b, node, grid.widened())
+    unsigned = grid.unsigned()
+    return _by_way_of(b, node, unsigned._replace(zero_point=0)) if unsigned.zero_point else None
+
+
+@rule(
+    *_ALWAYS_TABULATED,
+    *_APPROXIMATED,
+    when=on_htp,
+    fault="In 16 bits, Log and the rounding ops wrap around at the ends of their range, and other "
+    "functions are far off when the steps of their output are finer than 2^-18.",
+)
+def wide_functions(b: Editor, node: Node) -> Outputs:
+    grid = _output_grid(node)
+    if not (grid and grid.is_wide) or (node.op in _APPROXIMATED and grid.scale >= _FINEST_STEP):
+        return None
+    return look_up(b, node.inputs[0], lambda x: FOLDS[node.op](x, **node.params), grid)
+
+
+@rule(
+    Op.ReluMinMax,
+    when=on_htp,
+    fault="A quantized clamp to a range that lacks zero can ignore the bound that is nearer zero.",
+)
+def clamp_without_zero(b: Editor, node: Node) -> Outputs:
+    grid, low, high = _output_grid(node), node.params["min_value"], node.params["max_value"]
+    if grid is None or low <= 0 <= high:
+        return None
+    x = convert(b, node.inputs[0], grid)
+    for op, bound in ((Op.ElementWiseMaximum, low), (Op.ElementWiseMinimum, high)):
+        x = b.emit(op, x, convert(b, b.constant(bound, FLOAT32), grid))
+    return x
+
+
+@rule(
+    Op.CumulativeSum,
+    when=on_htp,
+    fault="A quantized running sum carries on from its own rounded and saturated output.",
+)
+def quantized_running_sum(b: Editor, node: Node) -> None:
+    require(not node.output.encoding, "a running sum cannot be quantized")
+
+
+@rule(
+    Op.ElementWiseNeuron,
+    when=on_htp,
+    fault="A 16-bit HardSigmoid ignores its output encoding, and always covers 0 to 1.",
+)
+def wide_hard_sigmoid(b: Editor, node: Node) -> Outputs:
+    grid = _output_grid(node)
+    if not (grid and grid.is_wide and node.params["operation"] == HARD_SIGMOID):
+        return None
+    fits = grid.unsigned().zero_point == 0 and abs(grid.scale / _UNIT_GRID.scale - 1) < 2**-15
+    return None if fits else _by_way_of(b, node, _UNIT_GRID)
+
+
+@rule(Op.L2Norm, when=on_htp, fault="A 16-bit L2Norm wraps around instead of saturating.")
+def wide_l2_norm(b: Editor, node: Node) -> Outputs:
+    grid = _output_grid(node)
+    if not (grid and grid.is_wide) or (grid.bounds[0] < -1.001 and grid.bounds[1] > 1.001):
+        return None
+    return _by_way_of(b, node, Grid.covering(-1.01, 1.01))
+
+
+@rule(
+    Op.RmsNorm,
+    when=on_htp,
+    fault="An 8-bit RmsNorm is wrong for many shapes, such as [1, 9, 2, 32] and [3, 64, 32].",
+)
+def narrow_rms_norm(b: Editor, node: Node) -> Outputs:
+    grid = _output_grid(node)
+    return _by_way_of(b, node, grid.widened()) if grid and not grid.is_wide else None
+
+
+@rule(
+    Op.Prelu,
+    when=on_htp,
+    fault="Prelu with 16-bit slopes fails to finalize unless they vary on the last axis alone.",
+)
+def wide_slopes(b: Editor, node: Node) -> Outputs:
+    x, slope = node.inputs
+    if not (slope.encoding and Grid.of(slope).is_wide) or slope.size == prod(slope.shape[-1:]):
+        return None
+    require(slope.size in slope.shape, "16-bit slopes may vary on one axis only")
+    axis = slope.shape.index(slope.size) - slope.rank
+    moved = b.moveaxis(x, axis, -1)
+    inputs = [moved, b.reshape(slope, (-1,))]
+    return b.moveaxis(b.emit_into(Op.Prelu, inputs, [node.output.like(moved.shape)])[0], -1, axis)
+
+
+@rule(
+    Op.Softmax,
+    when=on_htp,
+    fault="A 16-bit Softmax is far off when the steps of its input are finer than 2^-18.",
+)
+def softmax_of_fine_steps(b: Editor, node: Node) -> Outputs:
+    x, grid = node.inputs[0], _output_grid(node)
+    finest = _FINEST_STEP / abs(node.params.get("beta", 1.0) or 1.0)
+    if not (grid and grid.is_wide) or Grid.of(x).scale >= finest:
+        return None
+    # By way of 8 bits, since HTP would merge a single step back into the Softmax.
+    narrow = Grid(UINT8, 2 * finest * 256, 128)
+    coarser = convert(b, convert(b, x, narrow), narrow.widened())
+    return b.reemit(node, [coarser])
+
+
+@rule(
+    Op.ElementWiseAdd,
+    when=on_htp,
+    fault="In 8 bits, the scalar in (x + scalar) * y * constant can be lost, as in a spelled-out "
+    "Gelu. It is kept when it comes first.",
+)
+def scalar_addend(b: Editor, node: Node) -> Outputs:
+    (x, c), grid = node.inputs, _output_grid(node)
+    if grid is None or grid.is_wide or x.is_constant or not (c.is_constant and c.size == 1):
+        return None
+    return b.reemit(node, [c, x])
+
+
+@rule(
+    Op.ElementWiseSubtract,
+    when=on_htp,
+    fault="In 16 bits, a negative scalar is taken wrongly from a tensor that is all negative.",
+)
+def negative_subtrahend(b: Editor, node: Node) -> Outputs:
+    (x, c), grid = node.inputs, _output_grid(node)
+    if not (grid and grid.is_wide and c.is_constant and c.size == 1 and real(c).item() < 0):
+        return None
+    size = Grid(UINT16, -real(c).item() / _UINT16_MAX, 0)
+    addend = Tensor(c.shape, UINT16, size.encoding, np.full(c.shape, _UINT16_MAX, UINT16))
+    return b.emit_into(Op.ElementWiseAdd, [x, addend], node.outputs)
+
+
+@rule(Op.Tanh, when=on_htp)
+def wide_tanh(b: Editor, node: Node) -> Outputs:
+    """In 16 bits there is a kernel for just one output encoding."""
+    grid = _output_grid(node)
+    return _by_way_of(b, node, _TANH_GRID) if grid and grid.is_wide and grid != _TANH_GRID else None
+
+
+@rule(Op.Tanh, when=on_htp, fault="A 16-bit Tanh of exactly 16 rows is wrong.")
+def tanh_of_16_rows(b: Editor, node: Node) -> Outputs:
+    x, y, grid = node.inputs[0], node.output, _output_grid(node)
+    if not (grid and grid.is_wide) or (x.height, x.width) != (1, 2 * TILE_HEIGHT):
+        return None
+    folded = b.reshape(x, (-1, 2, TILE_HEIGHT, x.shape[-1]))
+    return b.reshape(b.emit_into(Op.Tanh, [folded], [y.like(folded.shape)])[0], y.shape)
+
+
+@rule(
+    Op.Convert,
+    when=on_htp,
+    fault="After a Convert between two 16-bit scales, a per-channel convolution scales its bias "
+    "wrongly.",
+)
+def wide_rescaling(b: Editor, node: Node) -> Outputs:
+    x, grid = node.inputs[0], _output_grid(node)
+    if grid is None or not x.dtype == grid.dtype == UINT16 or Grid.of(x).scale == grid.scale:
+        return None
+    return rescaled(b, x, 1.0, grid)
+
+
+@rule(
+    Op.ElementWiseMaximum,
+    Op.ElementWiseMinimum,
+    when=on_htp,
+    fault="The quantized maximum of a sum and itself is wrong.",
+)
+def choice_of_one(b: Editor, node: Node) -> Outputs:
+    grid = _output_grid(node)
+    return convert(b, node.inputs[0], grid) if grid and node.inputs[0] is node.inputs[1] else None

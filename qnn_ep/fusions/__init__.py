@@ -1,7 +1,0 @@
-"""What `passes.fuse` looks for. Importing the package registers every pattern."""
-
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,54 @@
+"""Making and moving constants. A move keeps the encoding, and remaps its axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from qnn_ep.errors import Unsupported
+from qnn_ep.ir.tensor import Array, DType, Shape, Tensor
+
+# Larger constants are computed when they are handed to the backend, and freed at once.
+_EAGER_ELEMENTS = 1 << 14
+
+
+def deferred(shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Tensor:
+    """A constant whose elements `compute` returns, in any shape of the right size."""
+
+    def evaluate() -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(compute()).astype(dtype, copy=False).reshape(shape)
+
+    return Tensor(shape, dtype, data=evaluate() if prod(shape) <= _EAGER_ELEMENTS else evaluate)
+
+
+def transposed(x: Tensor, perm: Sequence[int]) -> Tensor:
+    moved = deferred(tuple(x.shape[i] for i in perm), x.dtype, lambda: x.value.transpose(perm))
+    encoding = x.encoding
+    if encoding and encoding.axis is not None:
+        encoding = replace(encoding, axis=list(perm).index(encoding.axis))
+    quantized = x.quantized and transposed(x.quantized, perm)
+    return Tensor(moved.shape, x.dtype, encoding, moved.data, quantized, x.pinned)
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    encoding = x.encoding
+    if encoding and encoding.axis is not None:
+        axis = _same_axis(x.shape, encoding.axis, shape)
+        if axis is None:
+            raise Unsupported("the reshape breaks up the axis of a per-channel encoding")
+        encoding = replace(encoding, axis=axis)
+    try:
+        quantized = x.quantized and reshaped(x.quantized, shape)
+    except Unsupported:
+        quantized = None  # The float values remain.
+    data = deferred(shape, x.dtype, lambda: x.value).data
+    return Tensor(shape, x.dtype, encoding, data, quantized, x.pinned)
+
+
+def _same_axis(old: Shape, axis: int, new: Shape) -> int | None:
+    before = prod(old[:axis])
+    return next((i for i, n in enumerate(new) if n == old[axis] and prod(new[:i]) == before), None)

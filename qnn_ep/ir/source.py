@@ -1,0 +1,208 @@
+"""The incoming ONNX graph, as plain records."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qnn_ep.ir.tensor import Array, DType
+
+# By ONNX's numbers for element types.
+DTYPES: dict[int, DType] = {
+    code: np.dtype(name)
+    for code, name in {
+        1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8",
+        9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8",
+    }.items()
+}  # fmt: skip
+ELEMENT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
+# Constants of these types are unpacked to one byte an element: (bits, type).
+_PACKED = {
+    21: (4, np.dtype("u1")), 22: (4, np.dtype("i1")),
+    25: (2, np.dtype("u1")), 26: (2, np.dtype("i1")),
+}  # fmt: skip
+NEWEST = 10_000  # The version of a node that a pass made up.
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    element_type: int  # 0 for what is not a tensor.
+    dtype: DType | None  # None for a type that QNN has no counterpart of.
+    shape: tuple[int | str, ...] | None  # A string is a symbol, and may be empty.
+    is_constant: bool = False
+    # Usually a view of ONNX Runtime's memory, valid only during the callback that it came in.
+    data: Array | Callable[[], Array] | None = None
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        if self.shape is None or any(isinstance(size, str) for size in self.shape):
+            return None
+        return self.shape  # type: ignore[return-value]
+
+    @property
+    def array(self) -> Array | None:
+        return self.data() if callable(self.data) else self.data
+
+
+@dataclass(eq=False)
+class SourceNode:
+    op: str
+    inputs: tuple[str, ...]  # An absent optional one is "".
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    domain: str = ""
+    version: int = NEWEST
+    name: str = ""
+    implicit_inputs: tuple[str, ...] = ()  # What its subgraphs read from outside.
+    provider: str = ""  # Set once a provider has taken it.
+
+    @property
+    def label(self) -> str:
+        """The node's name, or for a nameless one its op and first output."""
+        return self.name or f"{self.op}:{next(filter(None, self.outputs), '')}"
+
+    def other_input(self, name: str) -> str:
+        """Of a node with two inputs."""
+        first, second = self.inputs
+        return second if first == name else first
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in (*self.inputs, *self.implicit_inputs) if name]
+
+
+@dataclass(eq=False)
+class SourceGraph:
+    nodes: Sequence[SourceNode]  # Each comes after those that it reads.
+    values: Mapping[str, Value]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    opsets: Mapping[str, int]
+    name: str = ""
+    is_subgraph: bool = False
+    model_path: Path | None = None
+
+    @cached_property
+    def producers(self) -> dict[str, SourceNode]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def readers(self) -> defaultdict[str, list[SourceNode]]:
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for name in dict.fromkeys(node.reads):
+                readers[name].append(node)
+        return readers
+
+    @cached_property
+    def output_names(self) -> frozenset[str]:
+        return frozenset(self.outputs)
+
+    def constant(self, name: str) -> Array | None:
+        return self.values[name].array if name else None
+
+    def sole_reader(self, name: str) -> SourceNode | None:
+        """The one node that reads a value, if nothing else can see the value."""
+        readers = self.readers[name]
+        return readers[0] if len(readers) == 1 and name not in self.output_names else None
+
+    def with_own_data(self) -> SourceGraph:
+        """The same graph with copies of its constants, safe to keep after the callback."""
+        values = {
+            name: value if value.data is None else replace(value, data=np.array(value.array))
+            for name, value in self.values.items()
+        }
+        return replace(self, values=values)
+
+    def without_data(self) -> SourceGraph:
+        """The same graph, safe to keep after the callback."""
+        values = {
+            name: value if value.data is None else replace(value, data=None)
+            for name, value in self.values.items()
+        }
+        return replace(self, values=values)
+
+
+def read_graph(raw: tuple[Any, ...]) -> SourceGraph:
+    """From the tuples that native/plugin/graph_reader.h describes."""
+    name, is_subgraph, path, opsets, inputs, outputs, values, nodes = raw
+    return SourceGraph(
+        [_read_node(*node) for node in nodes],
+        {value[0]: read_value(*value) for value in values},
+        inputs,
+        outputs,
+        opsets,
+        name,
+        is_subgraph,
+        Path(os.fsdecode(path)) if path else None,
+    )
+
+
+def read_value(name: str, element_type: int, shape: Any, tensor: Any) -> Value:
+    if tensor is None:
+        return Value(name, element_type, DTYPES.get(element_type), shape)
+    element_type, shape, buffer = tensor
+    if element_type in _PACKED:
+        bits, dtype = _PACKED[element_type]
+        return Value(
+            name, element_type, dtype, shape, True, lambda: _unpack(buffer, bits, dtype, shape)
+        )
+    if element_type not in DTYPES:
+        return Value(name, element_type, None, shape, True)
+    array = np.frombuffer(buffer, DTYPES[element_type]).reshape(shape)
+    return Value(name, element_type, array.dtype, shape, True, array)
+
+
+def _unpack(buffer: Any, bits: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+    packed = np.frombuffer(buffer, np.uint8)
+    # Shifting to the top of the byte and back down extends the sign.
+    on_top = np.stack([packed << (8 - bits - low) for low in range(0, 8, bits)], axis=1)
+    return (on_top.view(dtype) >> (8 - bits)).reshape(-1)[: prod(shape)].reshape(shape)
+
+
+def _read_text(payload: bytes) -> str:
+    return payload.decode(errors="surrogateescape")
+
+
+# By ONNX Runtime's numbers for attribute types.
+_ATTRIBUTE_READERS: dict[int, Callable[[Any], Any]] = {
+    1: lambda payload: memoryview(payload).cast("q")[0],
+    2: lambda payload: tuple(memoryview(payload).cast("q")),
+    3: lambda payload: memoryview(payload).cast("f")[0],
+    4: lambda payload: tuple(memoryview(payload).cast("f")),
+    5: _read_text,
+    6: lambda payload: tuple(map(_read_text, payload.split(b"\0")[:-1])),
+    7: lambda payload: read_graph(payload).with_own_data(),  # Nodes outlive the callback.
+    8: lambda payload: read_value("", 0, None, payload).array,
+}
+_BINARY_ATTRIBUTES = ("ep_cache_context",)
+
+
+def _read_attribute(name: str, kind: int, payload: Any) -> Any:
+    if payload is None or name in _BINARY_ATTRIBUTES:
+        return payload
+    return _ATTRIBUTE_READERS[kind](payload)
+
+
+def _read_node(
+    name: str,
+    op: str,
+    domain: str,
+    version: int,
+    provider: str,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    implicit_inputs: tuple[str, ...],
+    attributes: list[tuple[str, int, Any]],
+) -> SourceNode:
+    values = {attribute[0]: _read_attribute(*attribute) for attribute in attributes}
+    return SourceNode(op, inputs, outputs, values, domain, version, name, implicit_inputs, provider)

@@ -1,0 +1,1 @@
+"""The work behind the commands. Each tool takes its facts from real sessions."""

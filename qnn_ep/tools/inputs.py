@@ -1,0 +1,100 @@
+"""A model's inputs: fitted from the user's arrays, or drawn at random."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qnn_ep._util.text import did_you_mean
+from qnn_ep.errors import InputError
+from qnn_ep.ir.tensor import Array, DType
+
+_ORT_TYPE_NAMES = {"float": "float32", "double": "float64"}
+# Keys that say only which input an array is for, by position.
+_POSITIONAL_KEY = re.compile(r"(?:arr|input)_(\d+)")
+
+
+@dataclass(frozen=True, slots=True)
+class InputSpec:
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...]  # A string is a symbol, and may be empty.
+
+
+def input_specs(session: Any) -> list[InputSpec]:
+    """The inputs of an `onnxruntime.InferenceSession`."""
+    specs = []
+    for info in session.get_inputs():
+        name = info.type.removeprefix("tensor(").removesuffix(")")
+        if not re.fullmatch(r"u?int(8|16|32|64)|float(16)?|double|bool", name):
+            raise InputError(f"input '{info.name}' is a {info.type}, which cannot be fed from here")
+        shape = tuple("" if size is None else size for size in info.shape)
+        specs.append(InputSpec(info.name, np.dtype(_ORT_TYPE_NAMES.get(name, name)), shape))
+    return specs
+
+
+def fit_inputs(specs: Sequence[InputSpec], arrays: Mapping[str, Any]) -> dict[str, Array]:
+    """Match arrays to inputs by name or position, and cast them where that is harmless."""
+    names = [spec.name for spec in specs]
+    by_name = {}
+    for key, array in arrays.items():
+        numbered = _POSITIONAL_KEY.fullmatch(key)
+        if key not in names and not (numbered and int(numbered[1]) < len(names)):
+            raise InputError(f"the model has no input '{key}'{did_you_mean(key, names)}")
+        by_name[names[int(numbered[1])] if numbered and key not in names else key] = array
+    if missing := [name for name in names if name not in by_name]:
+        raise InputError(f"no array is given for the input {', '.join(map(repr, missing))}")
+    return {spec.name: _fit(spec, np.asarray(by_name[spec.name])) for spec in specs}
+
+
+def _fit(spec: InputSpec, array: Array) -> Array:
+    # ONNX Runtime reports an unknown rank as a scalar's.
+    if spec.shape and not (
+        array.ndim == len(spec.shape)
+        and all(isinstance(s, str) or s == n for s, n in zip(spec.shape, array.shape, strict=True))
+    ):
+        wanted = [size or "?" if isinstance(size, str) else size for size in spec.shape]
+        raise InputError(f"input '{spec.name}' has shape {list(array.shape)}; expected {wanted}")
+    if array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            cast = array.astype(spec.dtype, order="C", copy=False)
+        if array.dtype.kind == spec.dtype.kind == "f":  # Rounding is harmless; overflow is not.
+            harmless = np.array_equal(np.isfinite(cast), np.isfinite(array))
+        else:
+            harmless = np.array_equal(cast, array)
+        if harmless:
+            return cast
+    raise InputError(
+        f"input '{spec.name}' is {array.dtype}, and casting it to {spec.dtype} would change it"
+    )
+
+
+def draw_inputs(
+    specs: Sequence[InputSpec], dims: Mapping[str, int] | None = None, seed: int = 0
+) -> dict[str, Array]:
+    """Seeded inputs. A symbolic size that `dims` does not give is 1.
+
+    Integers are 0 or 1, which any index, mask or token id can be.
+    """
+    dims = dims or {}
+    symbols = {size for spec in specs for size in spec.shape if isinstance(size, str) and size}
+    for name in dims.keys() - symbols:
+        raise InputError(
+            f"the model's inputs have no dimension '{name}'{did_you_mean(name, symbols)}"
+        )
+    rng = np.random.default_rng(seed)
+    feed = {}
+    for spec in specs:
+        shape = [dims.get(size, 1) if isinstance(size, str) else size for size in spec.shape]
+        if spec.dtype.kind == "f":
+            values: Array = rng.standard_normal(shape)
+        elif spec.dtype.itemsize == 1 and spec.dtype.kind != "b":  # Pixels, or quantized values.
+            values = rng.integers(0, 128, shape)
+        else:
+            values = rng.random(shape) < 0.9
+        feed[spec.name] = np.asarray(values, spec.dtype)
+    return feed

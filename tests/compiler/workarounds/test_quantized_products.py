@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from support.faults import Fault, case, each_fault
+from support.qdq import Quantized
+
+from qnn_ep import Emitter, Op, Unsupported
+from qnn_ep.compiler.workarounds.quantized_products import quantized_matmul_extras
+from qnn_ep.ir.encodings import UINT8, Grid
+from qnn_ep.ir.graph import Node
+from qnn_ep.ir.target import Target
+from qnn_ep.ir.tensor import Encoding, Tensor
+
+
+def scaled_channels():
+    m = Quantized("uint16")
+    steps = np.linspace(-128, 127, 32).astype("i1").reshape(32, 1, 1, 1)
+    w = m.DequantizeLinear(steps, 0.01, np.int8(0))
+    return m.finish(m.Conv(m.x(1, 32, 8, 8), w, group=32))
+
+
+FAULTS = [
+    Fault("bias_scale", case("conv_bias_scale", "uint8"), steps=1),
+    Fault("pointwise_depthwise", scaled_channels(), steps=4),
+    Fault("small_weights", case("matmul_int4", "uint16", (8, 8, 8)), steps=2),
+    Fault("vanishing_weights", case("conv_dead_channel", "uint16"), steps=4),
+    Fault("vanishing_weights", case("conv_depthwise_dead_channel", "uint16"), steps=8),
+]
+
+
+@each_fault(FAULTS)
+def test_the_workaround_is_needed_and_works(fault, tmp_path):
+    fault.assert_needed(tmp_path)
+
+
+def test_quantized_matmul_extras():
+    """The validator is never offered what would crash it."""
+    x = Grid(UINT8, 1.0, 0).tensor((2, 2))
+    by_column = Tensor((2, 2), UINT8, Encoding((1.0, 2.0), (0, 0), 1))
+    for inputs, reason in (((x, by_column), "per-channel"), ((x, x, x), "bias")):
+        with pytest.raises(Unsupported, match=reason):
+            quantized_matmul_extras.function(
+                Emitter(Target("htp")), Node(Op.MatMul, inputs, (x,), {})
+            )
