@@ -10,7 +10,7 @@ from qnn_ep.compiler.builders.control import ALWAYS_DECLINED
 from qnn_ep.compiler.pipeline import WORKAROUNDS
 from qnn_ep.compiler.registry import Builder, builtin_builders
 from qnn_ep.compiler.rule import Rule
-from qnn_ep.compiler.toolkit.fused import FUSED
+from qnn_ep.ir.source import FUSED
 from qnn_ep.ir.target import Target
 
 PAGE = Path(__file__).with_name("operators.md")

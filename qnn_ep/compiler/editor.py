@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from qnn_ep.compiler.emitter import Emitter
 from qnn_ep.ir.graph import Firing, Graph, Node, is_move
-from qnn_ep.ir.ops import Op, OpDef
+from qnn_ep.ir.ops import Op
 from qnn_ep.ir.target import Target
 from qnn_ep.ir.tensor import Tensor
 
@@ -54,15 +54,13 @@ class Editor(Emitter):
         """The nodes that read an output of this node, or of a later one."""
         return self.analysis(Graph.readers)[y]
 
-    def sole_producer(self, x: Tensor, *ops: OpDef) -> Node | None:
-        """The node that makes `x` for one reader alone, if it is one of `ops` (or none is named).
+    def sole_producer(self, x: Tensor) -> Node | None:
+        """The node that makes `x` for one reader alone.
 
         Such a node can be made anew in another form, and the old one then dies.
         """
         node = self.producers.get(x)
-        if node and self._uses[x] <= 1 and len(node.outputs) == 1 and (not ops or node.op in ops):
-            return node
-        return None
+        return node if node and self._uses[x] <= 1 and len(node.outputs) == 1 else None
 
     def reemit(self, node: Node, inputs: Sequence[Tensor], **params: object) -> Sequence[Tensor]:
         """`node` again on other inputs, into its own outputs."""

@@ -18,7 +18,7 @@ from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.executable import BuildError
 from qnn_ep.compiler import builders  # noqa: F401 - importing it registers them, in any order.
 from qnn_ep.compiler.boundary import add_boundary
-from qnn_ep.compiler.fusions import activation, log_sum_exp, masks, norms, softmax_guard
+from qnn_ep.compiler.fusions import activation, masks, norms, softmax
 from qnn_ep.compiler.fusions.matcher import Fusion, fuse
 from qnn_ep.compiler.optimize import attention, constant_arithmetic, phases, rows, tables
 from qnn_ep.compiler.optimize.cleanup import clean_up
@@ -28,7 +28,7 @@ from qnn_ep.compiler.quantize.conversions import cancel_conversions
 from qnn_ep.compiler.quantize.fold_qdq import fold_qdq
 from qnn_ep.compiler.quantize.group_qdq import group_qdq
 from qnn_ep.compiler.rewriter import Rewriter
-from qnn_ep.compiler.rule import LEGALIZE, Rule, Step
+from qnn_ep.compiler.rule import Rule, Stage, Step
 from qnn_ep.compiler.unit import Unit
 from qnn_ep.compiler.workarounds import (
     arithmetic,
@@ -61,15 +61,16 @@ def _defined_in(kind: type[T], *modules: ModuleType) -> list[T]:
     return [item for module in modules for item in vars(module).values() if isinstance(item, kind)]
 
 
-def _legalizing(*modules: ModuleType) -> list[Rule]:
-    return [rule for rule in _defined_in(Rule, *modules) if rule.stage is LEGALIZE]
+def _rules(stage: Stage, *modules: ModuleType) -> list[Rule]:
+    return [rule for rule in _defined_in(Rule, *modules) if rule.stage is stage]
 
 
 # The first that matches at a node wins. `masks` is before `norms`, which would take one for a bias.
-FUSIONS = _defined_in(Fusion, activation, log_sum_exp, masks, norms, softmax_guard)
+FUSIONS = _defined_in(Fusion, activation, masks, norms, softmax)
 
 # For each node, the first rule that fires wins, and what it emits starts again from the top.
-LEGALIZING = _legalizing(
+LEGALIZING = _rules(
+    Stage.LEGALIZE,
     limits,  # So that all others see five axes at most, and no empty tensor.
     half,  # It declines or rescales a constant before another rule computes with it.
     arithmetic,
@@ -108,32 +109,11 @@ OPTIMIZATIONS = (
 )
 
 # Faults between neighbours. They wait until nothing else will bring two ops together.
-FINAL = (
+FINAL = _rules(
+    Stage.FINAL,
     # These replace ops or reorder operands.
-    arithmetic.scaled_sum,
-    arithmetic.fused_activation,
-    conv.wide_pad_before_conv,
-    element_types.cast_round_trip,
-    element_types.integer_reshape,
-    products.product_split_into_heads,
-    quantized_edges.conversions_at_the_edge,
-    sampling.pad_at_end_of_last_axis,
-    merged_arithmetic.cancelled_difference,
-    merged_arithmetic.uniform_addend,
-    merged_arithmetic.outer_square,
-    merged_arithmetic.sum_of_8_rows,
-    merged_arithmetic.clamp_before_softmax,
-    merged_arithmetic.broadcast_before_norm,
-    # These only add barriers. They must see the Tiles, Concats and Gathers made above.
-    merged_moves.tiled_operand,
-    merged_moves.offset_slice,
-    merged_moves.product_on_five_axes,
-    merged_moves.merged_pad,
-    merged_moves.reshaped_line,
-    merged_moves.like_operands,
-    merged_moves.joined_input,
-    merged_moves.stacked_images,
-    merged_moves.reshaped_slopes,
+    *(arithmetic, conv, element_types, products, quantized_edges, sampling, merged_arithmetic),
+    merged_moves,  # It only adds barriers, and must see the Tiles, Concats and Gathers made above.
 )
 
 WORKAROUNDS = [rule for rule in (*LEGALIZING, *FINAL) if rule.fault]

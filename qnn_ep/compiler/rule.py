@@ -8,15 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+from typing import Any, TypeAlias
 
+from qnn_ep.compiler.editor import Editor as Editor  # Every rule needs it.
 from qnn_ep.ir.graph import Graph, Node
 from qnn_ep.ir.ops import OpDef
 from qnn_ep.ir.target import Target
 from qnn_ep.ir.tensor import Tensor
-
-if TYPE_CHECKING:
-    from qnn_ep.compiler.editor import Editor
 
 Outputs: TypeAlias = Tensor | Sequence[Tensor] | None
 
@@ -80,14 +78,6 @@ def on_cpu(target: Target) -> bool:
     return target.backend == "cpu"
 
 
-class _Details(TypedDict, total=False):
-    when: Callable[[Target], bool]
-    fault: str
-    condition: str
-    tuned: bool
-    part_of: str
-
-
 @dataclass(eq=False, kw_only=True)
 class Step:
     """An entry of the pipeline."""
@@ -116,20 +106,20 @@ def rule(
     *roots: Pattern | OpDef,
     stage: Stage = LEGALIZE,
     where: Callable[[Node], object] | None = None,
-    **details: Unpack[_Details],
+    **details: Any,
 ) -> Callable[[Callable[..., Outputs]], Rule]:
     """Declare a local rewrite, of one pattern or of the nodes of these ops (of all, if none).
 
     The function gets an `Editor`, the root node and the pattern's captures. It returns the new
     outputs, returns None to keep the node, or raises `Unsupported`. A legalizing rule meets what
-    it emits again, so it must return None for its own result.
+    it emits again, so it must return None for its own result. `details` are the fields of `Step`.
     """
     ops = [root for root in roots if isinstance(root, OpDef)]
     pattern = next((root for root in roots if isinstance(root, Pattern)), Pattern(ops, where=where))
     return lambda function: Rule(function=function, pattern=pattern, stage=stage, **details)
 
 
-def graph_pass(**details: Unpack[_Details]) -> Callable[[Callable[..., Graph]], Step]:
+def graph_pass(**details: Any) -> Callable[[Callable[..., Graph]], Step]:
     """Declare a change that is not local.
 
     The function gets the graph and the `Rewriter`. It returns a graph of legal nodes, which is the

@@ -89,3 +89,7 @@ def is_unquantized(node: Node) -> bool:
 
 def on_floats(node: Node) -> bool:
     return node.output.is_float and is_unquantized(node)
+
+
+def on_integers(node: Node) -> bool:
+    return node.inputs[0].is_integer

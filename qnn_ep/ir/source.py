@@ -29,6 +29,7 @@ _PACKED = {
     21: (4, np.dtype("u1")), 22: (4, np.dtype("i1")),
     25: (2, np.dtype("u1")), 26: (2, np.dtype("i1")),
 }  # fmt: skip
+FUSED = "qnn_ep"  # The domain of the nodes that fusions make up. No model contains them.
 NEWEST = 10_000  # The version of a node that a pass made up.
 
 

@@ -104,8 +104,8 @@ class Cache:
                 executable = replace(*loaded.values(), ops=ops)
             return Variant(
                 executable,
-                _read_ports(record["inputs"]),
-                _read_ports(record["outputs"]),
+                {name: _read_port(*port) for name, port in record["inputs"].items()},
+                {name: _read_port(*port) for name, port in record["outputs"].items()},
                 tuple(map(Firing._make, record["trace"])),
                 record["unoptimized_because"],
             )
@@ -133,25 +133,13 @@ def _aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
-def _read_ports(records: Mapping[str, Any]) -> dict[str, Port]:
-    return {
-        name: Port(
-            tuple(shape), np.dtype(dtype), label, None if fixed is None else bytes.fromhex(fixed)
-        )
-        for name, (shape, dtype, label, fixed) in records.items()
-    }
+def _read_port(shape: list[int], dtype: str, label: str, fixed: str | None) -> Port:
+    data = None if fixed is None else bytes.fromhex(fixed)
+    return Port(tuple(shape), np.dtype(dtype), label, data)
 
 
-def _port_records(ports: Mapping[str, Port]) -> dict[str, Any]:
-    return {
-        name: (
-            port.shape,
-            port.dtype.name,
-            port.label,
-            None if port.fixed is None else port.fixed.hex(),
-        )
-        for name, port in ports.items()
-    }
+def _port_record(port: Port) -> tuple[Any, ...]:
+    return port.shape, port.dtype.name, port.label, None if port.fixed is None else port.fixed.hex()
 
 
 def _write(path: Path, plan: Plan) -> None:
@@ -166,8 +154,8 @@ def _write(path: Path, plan: Plan) -> None:
             "offset": offset,
             "size": len(data),
             "ops": [(op.name, op.type, op.origin) for op in built.ops] if built else [],
-            "inputs": _port_records(stored.inputs),
-            "outputs": _port_records(stored.outputs),
+            "inputs": {name: _port_record(port) for name, port in stored.inputs.items()},
+            "outputs": {name: _port_record(port) for name, port in stored.outputs.items()},
             "trace": stored.trace,
             "unoptimized_because": stored.unoptimized_because,
         }

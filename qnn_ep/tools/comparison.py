@@ -20,13 +20,7 @@ from qnn_ep.tools.bench import Alone, Bench
 from qnn_ep.tools.culprits import GOOD, Verdict, find_culprits
 from qnn_ep.tools.layers import Piece
 from qnn_ep.tools.quantization import QuantizationLoss, quantization_loss
-from qnn_ep.tools.subject import (
-    FilePath,
-    InputSource,
-    ModelSource,
-    Subject,
-    is_from_onnxruntime,
-)
+from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject, is_from_onnxruntime
 from qnn_ep.tools.trial import deviations
 from qnn_ep.tools.wording import Result, decibels, quoted, table
 

@@ -17,13 +17,7 @@ from qnn_ep.tools.comparison import Comparison, compare_subject
 from qnn_ep.tools.explanation import Explanation, explain_subject
 from qnn_ep.tools.picture import draw
 from qnn_ep.tools.profiling import Profile, profile_subject
-from qnn_ep.tools.subject import (
-    FilePath,
-    InputSource,
-    ModelSource,
-    Subject,
-    is_from_onnxruntime,
-)
+from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject, is_from_onnxruntime
 from qnn_ep.tools.wording import Result
 
 T = TypeVar("T")

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from math import prod, sqrt
 
 from qnn_ep.compiler.toolkit import Emitter, Op, Tensor, builder, require
-from qnn_ep.compiler.toolkit.fused import FUSED
 from qnn_ep.compiler.toolkit.maths import (
     add,
     at_least,
@@ -20,6 +19,7 @@ from qnn_ep.compiler.toolkit.maths import (
     require_float,
     subtract,
 )
+from qnn_ep.ir.source import FUSED
 from qnn_ep.ir.tensor import FLOAT32, HALF_MIN_NORMAL
 
 Outputs = tuple[Tensor | None, ...]

@@ -7,7 +7,7 @@ from math import log
 import numpy as np
 
 from qnn_ep.compiler.toolkit import Emitter, Op, Tensor, builder
-from qnn_ep.compiler.toolkit.fused import FUSED
+from qnn_ep.ir.source import FUSED
 from qnn_ep.ir.tensor import HALF_MAX
 
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from qnn_ep.compiler.quantize.raw import dequantize_as
 from qnn_ep.compiler.toolkit import Const, Emitter, Op, Tensor, builder, require
-from qnn_ep.compiler.toolkit.fused import FUSED
 from qnn_ep.errors import Unsupported
 from qnn_ep.ir import constants
 from qnn_ep.ir.encodings import INT8, INT16, UINT8, UINT16, Grid
-from qnn_ep.ir.source import DTYPES
+from qnn_ep.ir.source import DTYPES, FUSED
 from qnn_ep.ir.tensor import FLOAT32, Array, DType, Encoding
 
 _ACTIVATION_TYPES = (UINT8, INT8, UINT16, INT16)

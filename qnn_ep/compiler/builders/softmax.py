@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import prod
 
 from qnn_ep.compiler.toolkit import Emitter, Op, Tensor, builder
-from qnn_ep.compiler.toolkit.fused import FUSED
 from qnn_ep.compiler.toolkit.maths import require_float
 from qnn_ep.ir.ops import OpDef
+from qnn_ep.ir.source import FUSED
 
 
 def _on_last_axis(

@@ -11,8 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from qnn_ep.compiler.fusions.matcher import Match, OnnxPattern, fusion
-from qnn_ep.compiler.toolkit.fused import FUSED
-from qnn_ep.ir.source import DTYPES, SourceGraph, SourceNode
+from qnn_ep.ir.source import DTYPES, FUSED, SourceGraph, SourceNode
 from qnn_ep.ir.tensor import HALF_MAX, Array
 
 # From here on a constant stands for infinity: float32 drops any score that is added to it.

@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from qnn_ep.compiler.toolkit.fused import FUSED
 from qnn_ep.compiler.unit import Unit
-from qnn_ep.ir.source import SourceGraph, SourceNode
+from qnn_ep.ir.source import FUSED, SourceGraph, SourceNode
 from qnn_ep.ir.tensor import Array
 
 _COMMUTATIVE = ("Add", "Max", "Mul")

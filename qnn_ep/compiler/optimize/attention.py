@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qnn_ep.compiler.editor import Editor
 from qnn_ep.compiler.quantize.conversions import convert
-from qnn_ep.compiler.rule import OPTIMIZE, Outputs, Pattern, rule
-from qnn_ep.compiler.toolkit import Op, require
+from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, Pattern, rule
+from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.ir.chips import TILE_DEPTH, chip
 from qnn_ep.ir.encodings import UINT8, Grid
 from qnn_ep.ir.graph import Node, is_move
-from qnn_ep.ir.ops import (
-    Layout,
-)
-from qnn_ep.ir.tensor import Tensor
+from qnn_ep.ir.ops import Layout
 
 # Outside these bounds the compiler's cycle estimate shows no gain.
 _SLOW_8_BIT_WIDTHS, _WIDEST_BATCH = range(64, 256), 192

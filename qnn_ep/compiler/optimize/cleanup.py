@@ -6,9 +6,8 @@ from typing import Any
 
 from qnn_ep.compiler.rewriter import Rewriter
 from qnn_ep.compiler.rule import graph_pass
-from qnn_ep.compiler.toolkit import Op
+from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.ir.graph import Graph, Node, is_move
-from qnn_ep.ir.tensor import Tensor
 
 
 @graph_pass()

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import OPTIMIZE, Outputs, rule
+from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, rule
 from qnn_ep.compiler.toolkit import Op
 from qnn_ep.ir import constants
 from qnn_ep.ir.encodings import Grid, real

@@ -15,9 +15,7 @@ from qnn_ep.compiler.rule import graph_pass
 from qnn_ep.compiler.stand_ins import StandInWalk
 from qnn_ep.compiler.toolkit import Op
 from qnn_ep.ir.graph import Graph, Node, is_move
-from qnn_ep.ir.ops import (
-    Layout,
-)
+from qnn_ep.ir.ops import Layout
 from qnn_ep.ir.tensor import MAX_RANK, Shape, Tensor
 
 Perm: TypeAlias = tuple[int, ...]

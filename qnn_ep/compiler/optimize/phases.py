@@ -11,17 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
 from qnn_ep.compiler.optimize.views import View
 from qnn_ep.compiler.rewriter import Rewriter
-from qnn_ep.compiler.rule import OPTIMIZE, Outputs, graph_pass, rule
+from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, graph_pass, rule
 from qnn_ep.compiler.toolkit import Op, require
 from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_DEPTH
 from qnn_ep.ir.graph import Graph, Node, is_move
-from qnn_ep.ir.ops import (
-    Layout,
-)
+from qnn_ep.ir.ops import Layout
 from qnn_ep.ir.tensor import Array, Shape, Tensor
 
 _NATIVE_TAPS = 7  # HTP convolves up to this many adjacent taps in one pass.

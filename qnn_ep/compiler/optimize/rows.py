@@ -13,9 +13,7 @@ from qnn_ep.compiler.toolkit import Op
 from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_HEIGHT
 from qnn_ep.ir.graph import Graph, Node, is_move
-from qnn_ep.ir.ops import (
-    Layout,
-)
+from qnn_ep.ir.ops import Layout
 from qnn_ep.ir.tensor import Shape, Tensor
 
 # On fewer rows, or fewer input times output channels, the cycle estimate shows no gain.

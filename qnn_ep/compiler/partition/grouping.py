@@ -99,7 +99,7 @@ class Grouping:
             except BuildError as error:
                 if not chosen_optimizations(options):
                     raise
-                return self._compiled(partition, group, plain, unoptimized_because=str(error))
+                return self._compiled(partition, group, plain, retried=str(error))
         except BuildError as error:
             from qnn_ep.compiler.partition.culprits import find_culprits
 
@@ -111,11 +111,7 @@ class Grouping:
             return None
 
     def _compiled(
-        self,
-        partition: Partition,
-        group: Sequence[Lowered],
-        options: Options,
-        unoptimized_because: str = "",
+        self, partition: Partition, group: Sequence[Lowered], options: Options, retried: str = ""
     ) -> Partition | None:
         settings, joined = self._settings, join(self._graph, group)
         prepared = prepare(joined, self._lowering.rewriter, options)
@@ -128,7 +124,7 @@ class Grouping:
             self._graph, joined, prepared, lambda g: settings.backend.compile(g, partition.name)
         )
         kept = prepared if settings.keeps_graphs else None
-        variant = replace(variant, unoptimized_because=unoptimized_because, graph=kept)
+        variant = replace(variant, unoptimized_because=retried, graph=kept)
         return replace(partition, variants=(variant,))
 
     def _attempt(self, units: Sequence[Lowered], options: Options) -> BuildError | None:

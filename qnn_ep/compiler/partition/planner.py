@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qnn_ep.compiler.partition import samples
 from qnn_ep.compiler.partition.building import UnitBuilder
-from qnn_ep.compiler.partition.exclusions import kept_on_cpu
 from qnn_ep.compiler.partition.grouping import Grouping, Settings
 from qnn_ep.compiler.partition.lowering import Lowering
-from qnn_ep.compiler.partition.plan import Partition, Plan, RefusedAt
+from qnn_ep.compiler.partition.plan import OFFLOADED, Partition, Plan, RefusedAt
 from qnn_ep.compiler.partition.probe import Probe
 from qnn_ep.compiler.pipeline import new_rewriter
+from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
 from qnn_ep.compiler.rewriter import Rewriter
 from qnn_ep.errors import BackendError
-from qnn_ep.ir.source import SourceGraph, Value
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value
+from qnn_ep.options import Options
 
 # A refusal at these stages may be the fault of a guessed sample.
 _DEPENDS_ON_SHAPES = (RefusedAt.SHAPE, RefusedAt.BUILDER, RefusedAt.VALIDATOR)
@@ -68,7 +70,7 @@ class Planner:
     def _lower(
         self, graph: SourceGraph, rewriter: Rewriter, ahead: Sequence[samples.Sample]
     ) -> Lowering:
-        excluded = kept_on_cpu(graph, self.options)
+        excluded = _kept_on_cpu(graph, self.options)
         if self._settings.portable and graph.is_subgraph:
             excluded = dict.fromkeys(graph.nodes, "ONNX Runtime cannot store a compiled subgraph")
         builder = self._builder(graph)
@@ -107,3 +109,19 @@ class Planner:
                     raise BackendError(f"precompile_shapes: {plan.refusals[0]}")
                 variants += [partition.variant_from(p, values) for p in plan.partitions]
         return replace(partition, variants=tuple(variants))
+
+
+def _kept_on_cpu(graph: SourceGraph, options: Options) -> dict[SourceNode, str]:
+    """The nodes that the options leave to the CPU provider, each with the reason."""
+    kept = {}
+    if options.offload_graph_io_quantization and not graph.is_subgraph:
+        edges = [n for name in graph.inputs for n in graph.readers[name] if n.op == QUANTIZE]
+        edges += [n for y in graph.outputs if (n := graph.producers.get(y)) and n.op == DEQUANTIZE]
+        kept = dict.fromkeys(edges, OFFLOADED)
+    if options.cpu_nodes:
+        exact = set(options.cpu_nodes)
+        wild = re.compile("|".join(re.escape(n).replace(r"\*", ".*") for n in exact if "*" in n))
+        for node in graph.nodes:
+            if any(name in exact or wild.fullmatch(name) for name in (node.label, node.op)):
+                kept[node] = "cpu_nodes keeps it on the CPU"
+    return kept

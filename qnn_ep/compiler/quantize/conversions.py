@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import OPTIMIZE, Outputs, rule
-from qnn_ep.compiler.toolkit import Emitter, Op
+from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, rule
+from qnn_ep.compiler.toolkit import Emitter, Op, Tensor
 from qnn_ep.ir.encodings import Grid
 from qnn_ep.ir.graph import Node
-from qnn_ep.ir.tensor import Tensor
 
 
 def convert(b: Emitter, x: Tensor, grid: Grid) -> Tensor:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
 from qnn_ep.compiler.quantize import StaysFloat, kinds
 from qnn_ep.compiler.quantize.conversions import convert
 from qnn_ep.compiler.quantize.operands import (
@@ -21,15 +20,11 @@ from qnn_ep.compiler.quantize.operands import (
 from qnn_ep.compiler.quantize.spans import Span, estimate
 from qnn_ep.compiler.quantize.tables import Function, find_function, look_up
 from qnn_ep.compiler.rewriter import Rewriter
-from qnn_ep.compiler.rule import Outputs, rule
-from qnn_ep.compiler.toolkit import Emitter, Op, require
-from qnn_ep.errors import Unsupported
+from qnn_ep.compiler.rule import Editor, Outputs, rule
+from qnn_ep.compiler.toolkit import Emitter, Op, Unsupported, require
 from qnn_ep.ir.encodings import Grid, exact_grid, real
 from qnn_ep.ir.graph import Graph, Node
-from qnn_ep.ir.ops import (
-    CONTRACTIONS,
-    NORMS,
-)
+from qnn_ep.ir.ops import CONTRACTIONS, NORMS
 from qnn_ep.ir.tensor import HALF_MAX, Tensor
 
 _HALF_STEPS = 2048  # What half precision resolves of a range, at its ends.

@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from qnn_ep.compiler.quantize.dynamic import group_dynamic
-from qnn_ep.compiler.toolkit.fused import FUSED
 from qnn_ep.compiler.unit import Unit
-from qnn_ep.ir.source import SourceGraph, SourceNode
+from qnn_ep.ir.source import FUSED, SourceGraph, SourceNode
 from qnn_ep.ir.tensor import Encoding
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"

@@ -15,7 +15,7 @@ CHOICES = frozenset({
     Op.Concat, Op.ElementWiseMaximum, Op.ElementWiseMinimum, Op.ElementWiseSelect, Op.Relu,
     Op.ReluMinMax,
 })  # fmt: skip
-_PAD_WITH_CONSTANT, _NEAREST = 0, 0
+_PAD_WITH_CONSTANT, _NEAREST = 0, 0  # QNN's numbers for these modes.
 
 
 def pads_with_constant(node: Node) -> bool:

@@ -16,14 +16,7 @@ from qnn_ep.compiler.quantize import kinds
 from qnn_ep.ir.encodings import real
 from qnn_ep.ir.folding import FOLDS
 from qnn_ep.ir.graph import Node
-from qnn_ep.ir.ops import (
-    CONTRACTIONS,
-    NORMS,
-    ROUNDINGS,
-    Layout,
-    Op,
-    OpDef,
-)
+from qnn_ep.ir.ops import CONTRACTIONS, NORMS, ROUNDINGS, Layout, Op, OpDef
 
 
 class Span(NamedTuple):

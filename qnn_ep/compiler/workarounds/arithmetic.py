@@ -6,19 +6,13 @@ import math
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import FINAL, Outputs, on_cpu, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.calc import Calc
-from qnn_ep.compiler.workarounds.barriers import (
-    MAY_VANISH,
-)
+from qnn_ep.compiler.workarounds.barriers import MAY_VANISH
 from qnn_ep.ir.chips import TILE_DEPTH
 from qnn_ep.ir.graph import Graph, Node, is_unquantized, on_floats
-from qnn_ep.ir.ops import (
-    CONTRACTIONS,
-    HARD_SIGMOID,
-)
+from qnn_ep.ir.ops import CONTRACTIONS, HARD_SIGMOID
 from qnn_ep.ir.tensor import HALF_MIN_NORMAL
 
 # Both a number in this range and its reciprocal are normal in half precision.
@@ -36,11 +30,9 @@ _LARGE_SWISH = 1 << 14
 
 
 @rule(
-    Op.ElementWiseExp,
-    when=on_htp,
-    where=on_floats,
+    Op.ElementWiseExp, when=on_htp, where=on_floats,
     fault="Exp of a number below -88 can be 131008.",
-)
+)  # fmt: skip
 def exp_underflow(b: Editor, node: Node) -> Outputs:
     return b.emit(Op.BoundedExp, Calc(b).clip(node.inputs[0], *_EXP_RANGE))
 
@@ -72,11 +64,9 @@ def power_of_short_rows(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.ElementWiseAtan,
-    when=on_htp,
-    where=on_floats,
+    Op.ElementWiseAtan, when=on_htp, where=on_floats,
     fault="Atan of a number beyond 32768 is 131008.",
-)
+)  # fmt: skip
 def atan_overflow(b: Editor, node: Node) -> Outputs:
     return b.emit(Op.BoundedAtan, Calc(b).clip(node.inputs[0], -_MOST, _MOST))
 
@@ -229,10 +219,9 @@ def integer_modulo(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.Prelu,
-    when=on_cpu,
+    Op.Prelu, when=on_cpu,
     fault="Prelu broadcasts its slopes only if they vary on the last axis alone.",
-)
+)  # fmt: skip
 def prelu_broadcast(b: Editor, node: Node) -> Outputs:
     c, (x, slope) = Calc(b), node.inputs
     if slope.size == 1 or slope.shape == x.shape or slope.size == slope.shape[-1]:

@@ -6,8 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import Outputs
+from qnn_ep.compiler.rule import Editor, Outputs
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import Op, OpDef
 from qnn_ep.ir.tensor import BOOL, HALF_MAX, INT32, MAX_RANK, Tensor

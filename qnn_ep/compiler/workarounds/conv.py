@@ -6,15 +6,12 @@ from math import prod
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import FINAL, Outputs, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.maths import add, padded, padded_on, resized, total
 from qnn_ep.compiler.toolkit.taps import spread_out
 from qnn_ep.compiler.toolkit.window import span
-from qnn_ep.compiler.workarounds.barriers import (
-    behind_barriers,
-)
+from qnn_ep.compiler.workarounds.barriers import behind_barriers
 from qnn_ep.ir.chips import TILE_HEIGHT
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import CONVOLUTIONS, PADS
@@ -29,11 +26,10 @@ def _spans(node: Node) -> list[int]:
 
 
 @rule(
-    Op.Conv2d,
-    when=on_htp,
+    Op.Conv2d, when=on_htp,
     fault="A float convolution of height 1 whose output width is a multiple of 8 is wrong when "
     "its padding on each side exceeds an eighth of that width, as with a wide dilation.",
-)
+)  # fmt: skip
 def dilated_conv(b: Editor, node: Node) -> Outputs:
     """One more output column, which is then dropped, keeps HTP off the faulty path.
 
@@ -52,11 +48,10 @@ def dilated_conv(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.Conv2d,
-    when=on_htp,
+    Op.Conv2d, when=on_htp,
     fault="A convolution with one filter is wrong, or fails to finalize, when padding enlarges a "
     "line of pixels that is no longer than the kernel. Declined.",
-)
+)  # fmt: skip
 def conv_of_short_line(b: Editor, node: Node) -> None:
     sizes, (*output, filters) = node.inputs[0].shape[1:3], node.output.shape[1:]
     is_short = min(sizes) == 1 and max(sizes) <= max(_spans(node))
@@ -65,10 +60,9 @@ def conv_of_short_line(b: Editor, node: Node) -> None:
 
 
 @rule(
-    *CONVOLUTIONS,
-    when=on_htp,
+    *CONVOLUTIONS, when=on_htp,
     fault="A convolution can return garbage where its window lies wholly in the padding.",
-)
+)  # fmt: skip
 def conv_window_in_padding(b: Editor, node: Node) -> Outputs:
     """Only the windows that reach the input are computed. The others hold just the bias."""
     (x, w, *bias), y, params = node.inputs, node.output, node.params
@@ -92,10 +86,9 @@ def conv_window_in_padding(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.DepthWiseConv2d,
-    when=on_htp,
+    Op.DepthWiseConv2d, when=on_htp,
     fault="A depthwise convolution is wrong for more than 8 taps with a dilation of 2.",
-)
+)  # fmt: skip
 def long_dilated_depthwise(b: Editor, node: Node) -> Outputs:
     """The dilation goes into the kernel, as zeros."""
     (x, w, *bias), dilations = node.inputs, _dilations(node)
@@ -108,11 +101,10 @@ def long_dilated_depthwise(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.DepthWiseConv2d,
-    when=on_htp,
+    Op.DepthWiseConv2d, when=on_htp,
     fault="An 8-bit depthwise convolution of a few channels can be wrong if its kernel is shorter "
     "than 3 or longer than 7.",
-)
+)  # fmt: skip
 def narrow_depthwise(b: Editor, node: Node) -> None:
     x, w = node.inputs[:2]
     safe = x.dtype.itemsize > 1 or x.shape[3] >= 8 or 3 <= max(w.shape[:2]) <= 7
@@ -120,11 +112,9 @@ def narrow_depthwise(b: Editor, node: Node) -> None:
 
 
 @rule(
-    Op.Conv2d,
-    Op.DepthWiseConv2d,
-    when=on_htp,
+    Op.Conv2d, Op.DepthWiseConv2d, when=on_htp,
     fault="A 1x1 convolution with a stride can be wrong if it is depthwise, or its height is 1.",
-)
+)  # fmt: skip
 def strided_pointwise(b: Editor, node: Node) -> Outputs:
     """The stride becomes a slice."""
     (x, w, *bias), params = node.inputs, node.params
@@ -137,11 +127,10 @@ def strided_pointwise(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.Conv2d,
-    when=on_htp,
+    Op.Conv2d, when=on_htp,
     fault="A convolution whose kernel is the size of the image, and that makes one pixel, ignores "
     "its padding.",
-)
+)  # fmt: skip
 def whole_image_kernel(b: Editor, node: Node) -> Outputs:
     """With a stride of 1 it makes more pixels, of which the first is the one."""
     (x, w, *_), y, pads = node.inputs, node.output, node.params["pad_amount"]
@@ -155,12 +144,10 @@ def whole_image_kernel(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    *CONVOLUTIONS,
-    stage=FINAL,
-    when=on_htp,
+    *CONVOLUTIONS, stage=FINAL, when=on_htp,
     fault="HTP merges a Pad into the convolution after it, which is then wrong, or crashes, "
     "if a window lies wholly in the padding.",
-)
+)  # fmt: skip
 def wide_pad_before_conv(b: Editor, node: Node) -> Outputs:
     x = node.inputs[0]
     source, order = b.producers.get(x), list(range(x.rank))

@@ -6,24 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import FINAL, Outputs, on_cpu, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.calc import Calc
-from qnn_ep.compiler.workarounds.barriers import (
-    MAY_VANISH,
-    behind_barriers,
-    fusion_barrier,
-)
-from qnn_ep.ir.graph import Node, is_unquantized
-from qnn_ep.ir.tensor import (
-    BOOL,
-    FLOAT16,
-    HALF_MAX,
-    INT32,
-    MAX_RANK,
-    DType,
-)
+from qnn_ep.compiler.workarounds.barriers import MAY_VANISH, behind_barriers, fusion_barrier
+from qnn_ep.ir.graph import Node, is_unquantized, on_integers
+from qnn_ep.ir.tensor import BOOL, FLOAT16, HALF_MAX, INT32, MAX_RANK, DType
 
 
 def computed_in(b: Editor, node: Node, own: DType, wide: DType, start: int = 0) -> list[Tensor]:
@@ -48,20 +36,16 @@ def booleans_as_integers(b: Editor, node: Node) -> Outputs:
     return computed_in(b, node, BOOL, INT32, start) if node.inputs[start].dtype == BOOL else None
 
 
-@rule(Op.ElementWiseNeg, Op.ElementWiseSign, Op.Relu)
+@rule(Op.ElementWiseNeg, Op.ElementWiseSign, Op.Relu, where=on_integers)
 def signs_of_integers(b: Editor, node: Node) -> Outputs:
     c, x = Calc(b), node.inputs[0]
-    if not x.is_integer:
-        return None
     if node.op is Op.ElementWiseSign:
         return c.clip(x, 0 if x.dtype.kind == "u" else -1, 1)
     return c.max(x, 0) if node.op is Op.Relu else c.sub(0, x)
 
 
-@rule(Op.ReduceMax, when=on_cpu)
+@rule(Op.ReduceMax, when=on_cpu, where=on_integers)
 def integer_maximum_as_minimum(b: Editor, node: Node) -> Outputs:
-    if not node.inputs[0].is_integer:
-        return None
     c, y = Calc(b), node.output
     flipped = c.sub(-1, b.cast(node.inputs[0], INT32))
     return b.cast(c.sub(-1, b.emit(Op.ReduceMin, flipped, shape=y.shape, **node.params)), y.dtype)
@@ -121,12 +105,10 @@ def infinity_by_sign(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.Cast,
-    stage=FINAL,
-    when=on_htp,
+    Op.Cast, stage=FINAL, when=on_htp,
     fault="A cast from float to integer is merged with the next cast: back to float it keeps the "
     "fraction, and on to int64 it rounds.",
-)
+)  # fmt: skip
 def cast_round_trip(b: Editor, node: Node) -> Outputs:
     x = node.inputs[0]
     while x.is_integer and (maker := b.producers.get(x)) and maker.op in MAY_VANISH:

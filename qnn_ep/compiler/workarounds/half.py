@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
 from qnn_ep.compiler.fusions.masks import MASK_INFINITY
-from qnn_ep.compiler.rule import Outputs, on_cpu, on_htp, rule
+from qnn_ep.compiler.rule import Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, Unsupported, require
 from qnn_ep.ir.graph import Node, on_floats
 from qnn_ep.ir.ops import CONTRACTIONS, ORDERINGS
@@ -97,11 +96,9 @@ def _clamped(b: Editor, x: Tensor, largest: float = HALF_MAX) -> Tensor:
 
 
 @rule(
-    Op.ElementWiseEqual,
-    Op.ElementWiseNotEqual,
-    when=on_cpu,
+    Op.ElementWiseEqual, Op.ElementWiseNotEqual, when=on_cpu,
     fault="Sums and maxima turn infinity into the largest float32, so that has to equal it too.",
-)
+)  # fmt: skip
 def saturated_infinity(b: Editor, node: Node) -> Outputs:
     for x in node.inputs:
         if x.is_constant and x.size == 1 and x.dtype == FLOAT32 and np.isinf(x.value).all():

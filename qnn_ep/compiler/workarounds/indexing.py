@@ -7,15 +7,12 @@ from math import prod
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import Outputs, on_htp, rule
+from qnn_ep.compiler.rule import Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.positions import element_positions, gather_at
-from qnn_ep.compiler.workarounds.barriers import (
-    is_uniform,
-)
-from qnn_ep.ir.graph import Node
+from qnn_ep.compiler.workarounds.barriers import is_uniform
+from qnn_ep.ir.graph import Node, on_integers
 from qnn_ep.ir.tensor import INT32
 
 _SHORT_INDEX = 2**15  # HTP keeps some indices in a signed 16-bit integer.
@@ -121,11 +118,9 @@ def arg_extreme(b: Editor, node: Node) -> Outputs:
     return b.cast(b.reshape(c.reduce(Op.ReduceMin, candidates, axis), y.shape), y.dtype)
 
 
-@rule(Op.ReduceSum, when=on_htp, fault="ReduceSum rounds integers to float32.")
+@rule(Op.ReduceSum, when=on_htp, where=on_integers, fault="ReduceSum rounds integers to float32.")
 def integer_sum(b: Editor, node: Node) -> Outputs:
     x = node.inputs[0]
-    if not x.is_integer:
-        return None
     return b.reshape(Calc(b).fold(Op.ElementWiseAdd, x, node.params["axes"]), node.output.shape)
 
 
@@ -159,7 +154,7 @@ def integer_scatter(b: Editor, node: Node) -> Outputs:
 @rule(
     Op.TopK,
     fault="TopK returns equal elements in any order, and on HTP rounds integers to float32.",
-)
+)  # fmt: skip
 def top_k_order(b: Editor, node: Node) -> Sequence[Tensor]:
     """Sorts a second time, by keys that are all different."""
     c, x, k, largest = Calc(b), node.inputs[0], node.params["k"], node.params.get("largest", True)

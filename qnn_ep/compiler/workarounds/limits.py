@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import Outputs, on_cpu, rule
+from qnn_ep.compiler.rule import Editor, Outputs, on_cpu, rule
 from qnn_ep.compiler.toolkit import Op, require
 from qnn_ep.compiler.toolkit.merge_axes import can_merge, rank_of, with_fewer_axes
 from qnn_ep.compiler.workarounds.element_types import computed_in
 from qnn_ep.ir.graph import Node
-from qnn_ep.ir.ops import (
-    Layout,
-)
+from qnn_ep.ir.ops import Layout
 from qnn_ep.ir.tensor import FLOAT16, FLOAT32, INT32, MAX_RANK
 
 _SAFE_ON_FIVE_AXES = (

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import FINAL, Outputs, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.compiler.workarounds.barriers import (
     ARITHMETIC,
@@ -21,9 +20,7 @@ from qnn_ep.compiler.workarounds.barriers import (
 from qnn_ep.ir.chips import TILE_HEIGHT
 from qnn_ep.ir.encodings import Grid
 from qnn_ep.ir.graph import Graph, Node
-from qnn_ep.ir.ops import (
-    Layout,
-)
+from qnn_ep.ir.ops import Layout
 
 _ON_ROWS = (Op.L2Norm, Op.LayerNorm, Op.RmsNorm)
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import FINAL, Outputs, Pattern, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, Pattern, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.compiler.toolkit.taps import CONSTANT
 from qnn_ep.compiler.workarounds.barriers import (

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import Outputs, on_cpu, on_htp, rule
+from qnn_ep.compiler.rule import Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.maths import add, multiply, power, reduced
@@ -30,11 +29,10 @@ def log_softmax_of_one(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.LogSoftmax,
-    when=on_htp,
+    Op.LogSoftmax, when=on_htp,
     fault="LogSoftmax is wrong for elements that are more than 88 below the largest, and quantized "
     "for a narrow range too.",
-)
+)  # fmt: skip
 def log_softmax_underflow(b: Editor, node: Node) -> Outputs:
     """What lies too far down to count in the sum is added on afterwards."""
     c, x, axis = Calc(b), node.inputs[0], node.params["axis"]
@@ -45,12 +43,9 @@ def log_softmax_underflow(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.GroupNorm,
-    Op.InstanceNorm,
-    Op.LayerNorm,
-    when=on_cpu,
+    Op.GroupNorm, Op.InstanceNorm, Op.LayerNorm, when=on_cpu,
     fault="A normalization whose scale or bias comes at run time can crash the process.",
-)
+)  # fmt: skip
 def run_time_norm_parameters(b: Editor, node: Node) -> Outputs:
     x, scale, bias = (*node.inputs, None)[:3]
     if not (x and scale) or all(parameter.is_constant for parameter in node.inputs[1:]):

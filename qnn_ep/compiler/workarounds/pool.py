@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import Outputs, on_htp, rule
+from qnn_ep.compiler.rule import Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, require
 from qnn_ep.compiler.toolkit.maths import multiply, resized
 from qnn_ep.compiler.toolkit.taps import weighted_taps
@@ -45,11 +44,10 @@ def _averages_correctly(win: Window, channels: int, *, quantized: bool) -> bool:
 
 
 @rule(
-    Op.PoolAvg2d,
-    when=on_htp,
+    Op.PoolAvg2d, when=on_htp,
     fault="PoolAvg2d is wrong, or crashes, for many windows that have padding, a stride of 1 or a "
     "side of 8 and more.",
-)
+)  # fmt: skip
 def average_pool(b: Editor, node: Node) -> Outputs:
     x, win = node.inputs[0], _window(node)
     if _averages_correctly(win, x.shape[3], quantized=not x.is_float):
@@ -76,11 +74,10 @@ def average_pool(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.PoolMax2d,
-    when=on_htp,
+    Op.PoolMax2d, when=on_htp,
     fault="A float PoolMax2d with strides of 2 is wrong, or crashes, for sides other than 2 and 3 "
     "or windows half in the padding; a quantized one, for strides of 8 and more.",
-)
+)  # fmt: skip
 def wide_max_pool(b: Editor, node: Node) -> Outputs:
     x, win = node.inputs[0], _window(node)
     if _is_global(win):

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import FINAL, Outputs, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
-from qnn_ep.compiler.workarounds.barriers import (
-    fusion_barrier,
-)
+from qnn_ep.compiler.workarounds.barriers import fusion_barrier
 from qnn_ep.ir.graph import Node, is_unquantized
 
 _VIEWS = (Op.Reshape, Op.Cast)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from qnn_ep.compiler.editor import Editor
 from qnn_ep.compiler.quantize.conversions import convert
-from qnn_ep.compiler.rule import FINAL, Outputs, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
-from qnn_ep.compiler.workarounds.barriers import (
-    fusion_barrier,
-)
+from qnn_ep.compiler.workarounds.barriers import fusion_barrier
 from qnn_ep.ir.encodings import Grid
 from qnn_ep.ir.graph import Node
 

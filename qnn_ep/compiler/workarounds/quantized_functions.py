@@ -6,20 +6,16 @@ from math import prod
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
 from qnn_ep.compiler.quantize.conversions import convert
 from qnn_ep.compiler.quantize.raw import rescaled
 from qnn_ep.compiler.quantize.tables import look_up
-from qnn_ep.compiler.rule import Outputs, on_htp, rule
+from qnn_ep.compiler.rule import Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.ir.chips import TILE_HEIGHT
 from qnn_ep.ir.encodings import UINT8, UINT16, Grid, real
 from qnn_ep.ir.folding import FOLDS
 from qnn_ep.ir.graph import Node
-from qnn_ep.ir.ops import (
-    HARD_SIGMOID,
-    ROUNDINGS,
-)
+from qnn_ep.ir.ops import HARD_SIGMOID, ROUNDINGS
 from qnn_ep.ir.tensor import FLOAT32
 
 _ALWAYS_TABULATED = (*ROUNDINGS, Op.ElementWiseLog)
@@ -38,20 +34,25 @@ def _by_way_of(b: Editor, node: Node, grid: Grid) -> Tensor:
     return convert(b, y, own)
 
 
-def _output_grid(node: Node) -> Grid | None:
-    return Grid.of(node.output) if node.output.encoding and node.inputs[0].encoding else None
+def _quantized(node: Node) -> bool:
+    return bool(node.output.encoding and node.inputs[0].encoding)
+
+
+def _in_8_bits(node: Node) -> bool:
+    return _quantized(node) and not Grid.of(node.output).is_wide
+
+
+def _in_16_bits(node: Node) -> bool:
+    return _quantized(node) and Grid.of(node.output).is_wide
 
 
 @rule(
-    Op.Softmax,
-    when=on_htp,
+    Op.Softmax, when=on_htp, where=_in_8_bits,
     fault="An 8-bit Softmax ignores the zero point of its output, and is many steps off when "
     "those steps are much finer than 1/256.",
-)
+)  # fmt: skip
 def softmax_encoding(b: Editor, node: Node) -> Outputs:
-    grid = _output_grid(node)
-    if grid is None or grid.is_wide:
-        return None
+    grid = Grid.of(node.output)
     if grid.scale < 0.75 / 256:
         return _by_way_of(b, node, grid.widened())
     unsigned = grid.unsigned()
@@ -59,27 +60,24 @@ def softmax_encoding(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    *_ALWAYS_TABULATED,
-    *_APPROXIMATED,
-    when=on_htp,
+    *_ALWAYS_TABULATED, *_APPROXIMATED, when=on_htp, where=_in_16_bits,
     fault="In 16 bits, Log and the rounding ops wrap around at the ends of their range, and other "
     "functions are far off when the steps of their output are finer than 2^-18.",
-)
+)  # fmt: skip
 def wide_functions(b: Editor, node: Node) -> Outputs:
-    grid = _output_grid(node)
-    if not (grid and grid.is_wide) or (node.op in _APPROXIMATED and grid.scale >= _FINEST_STEP):
+    grid = Grid.of(node.output)
+    if node.op in _APPROXIMATED and grid.scale >= _FINEST_STEP:
         return None
     return look_up(b, node.inputs[0], lambda x: FOLDS[node.op](x, **node.params), grid)
 
 
 @rule(
-    Op.ReluMinMax,
-    when=on_htp,
+    Op.ReluMinMax, when=on_htp, where=_quantized,
     fault="A quantized clamp to a range that lacks zero can ignore the bound that is nearer zero.",
-)
+)  # fmt: skip
 def clamp_without_zero(b: Editor, node: Node) -> Outputs:
-    grid, low, high = _output_grid(node), node.params["min_value"], node.params["max_value"]
-    if grid is None or low <= 0 <= high:
+    grid, low, high = Grid.of(node.output), node.params["min_value"], node.params["max_value"]
+    if low <= 0 <= high:
         return None
     x = convert(b, node.inputs[0], grid)
     for op, bound in ((Op.ElementWiseMaximum, low), (Op.ElementWiseMinimum, high)):
@@ -88,50 +86,50 @@ def clamp_without_zero(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.CumulativeSum,
-    when=on_htp,
+    Op.CumulativeSum, when=on_htp,
     fault="A quantized running sum carries on from its own rounded and saturated output.",
-)
+)  # fmt: skip
 def quantized_running_sum(b: Editor, node: Node) -> None:
     require(not node.output.encoding, "a running sum cannot be quantized")
 
 
 @rule(
-    Op.ElementWiseNeuron,
-    when=on_htp,
+    Op.ElementWiseNeuron, when=on_htp, where=_in_16_bits,
     fault="A 16-bit HardSigmoid ignores its output encoding, and always covers 0 to 1.",
-)
+)  # fmt: skip
 def wide_hard_sigmoid(b: Editor, node: Node) -> Outputs:
-    grid = _output_grid(node)
-    if not (grid and grid.is_wide and node.params["operation"] == HARD_SIGMOID):
+    grid = Grid.of(node.output)
+    if node.params["operation"] != HARD_SIGMOID:
         return None
     fits = grid.unsigned().zero_point == 0 and abs(grid.scale / _UNIT_GRID.scale - 1) < 2**-15
     return None if fits else _by_way_of(b, node, _UNIT_GRID)
 
 
-@rule(Op.L2Norm, when=on_htp, fault="A 16-bit L2Norm wraps around instead of saturating.")
+@rule(
+    Op.L2Norm,
+    when=on_htp,
+    where=_in_16_bits,
+    fault="A 16-bit L2Norm wraps around instead of saturating.",
+)
 def wide_l2_norm(b: Editor, node: Node) -> Outputs:
-    grid = _output_grid(node)
-    if not (grid and grid.is_wide) or (grid.bounds[0] < -1.001 and grid.bounds[1] > 1.001):
+    low, high = Grid.of(node.output).bounds
+    if low < -1.001 and high > 1.001:
         return None
     return _by_way_of(b, node, Grid.covering(-1.01, 1.01))
 
 
 @rule(
-    Op.RmsNorm,
-    when=on_htp,
+    Op.RmsNorm, when=on_htp, where=_in_8_bits,
     fault="An 8-bit RmsNorm is wrong for many shapes, such as [1, 9, 2, 32] and [3, 64, 32].",
-)
+)  # fmt: skip
 def narrow_rms_norm(b: Editor, node: Node) -> Outputs:
-    grid = _output_grid(node)
-    return _by_way_of(b, node, grid.widened()) if grid and not grid.is_wide else None
+    return _by_way_of(b, node, Grid.of(node.output).widened())
 
 
 @rule(
-    Op.Prelu,
-    when=on_htp,
+    Op.Prelu, when=on_htp,
     fault="Prelu with 16-bit slopes fails to finalize unless they vary on the last axis alone.",
-)
+)  # fmt: skip
 def wide_slopes(b: Editor, node: Node) -> Outputs:
     x, slope = node.inputs
     if not (slope.encoding and Grid.of(slope).is_wide) or slope.size == prod(slope.shape[-1:]):
@@ -144,14 +142,13 @@ def wide_slopes(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.Softmax,
-    when=on_htp,
+    Op.Softmax, when=on_htp, where=_in_16_bits,
     fault="A 16-bit Softmax is far off when the steps of its input are finer than 2^-18.",
-)
+)  # fmt: skip
 def softmax_of_fine_steps(b: Editor, node: Node) -> Outputs:
-    x, grid = node.inputs[0], _output_grid(node)
+    x = node.inputs[0]
     finest = _FINEST_STEP / abs(node.params.get("beta", 1.0) or 1.0)
-    if not (grid and grid.is_wide) or Grid.of(x).scale >= finest:
+    if Grid.of(x).scale >= finest:
         return None
     # By way of 8 bits, since HTP would merge a single step back into the Softmax.
     narrow = Grid(UINT8, 2 * finest * 256, 128)
@@ -160,67 +157,61 @@ def softmax_of_fine_steps(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.ElementWiseAdd,
-    when=on_htp,
+    Op.ElementWiseAdd, when=on_htp, where=_in_8_bits,
     fault="In 8 bits, the scalar in (x + scalar) * y * constant can be lost, as in a spelled-out "
     "Gelu. It is kept when it comes first.",
-)
+)  # fmt: skip
 def scalar_addend(b: Editor, node: Node) -> Outputs:
-    (x, c), grid = node.inputs, _output_grid(node)
-    if grid is None or grid.is_wide or x.is_constant or not (c.is_constant and c.size == 1):
+    x, c = node.inputs
+    if x.is_constant or not (c.is_constant and c.size == 1):
         return None
     return b.reemit(node, [c, x])
 
 
 @rule(
-    Op.ElementWiseSubtract,
-    when=on_htp,
+    Op.ElementWiseSubtract, when=on_htp, where=_in_16_bits,
     fault="In 16 bits, a negative scalar is taken wrongly from a tensor that is all negative.",
-)
+)  # fmt: skip
 def negative_subtrahend(b: Editor, node: Node) -> Outputs:
-    (x, c), grid = node.inputs, _output_grid(node)
-    if not (grid and grid.is_wide and c.is_constant and c.size == 1 and real(c).item() < 0):
+    x, c = node.inputs
+    if not (c.is_constant and c.size == 1 and real(c).item() < 0):
         return None
     size = Grid(UINT16, -real(c).item() / _UINT16_MAX, 0)
     addend = Tensor(c.shape, UINT16, size.encoding, np.full(c.shape, _UINT16_MAX, UINT16))
     return b.emit_into(Op.ElementWiseAdd, [x, addend], node.outputs)
 
 
-@rule(Op.Tanh, when=on_htp)
+@rule(Op.Tanh, when=on_htp, where=_in_16_bits)
 def wide_tanh(b: Editor, node: Node) -> Outputs:
     """In 16 bits there is a kernel for just one output encoding."""
-    grid = _output_grid(node)
-    return _by_way_of(b, node, _TANH_GRID) if grid and grid.is_wide and grid != _TANH_GRID else None
+    return None if Grid.of(node.output) == _TANH_GRID else _by_way_of(b, node, _TANH_GRID)
 
 
-@rule(Op.Tanh, when=on_htp, fault="A 16-bit Tanh of exactly 16 rows is wrong.")
+@rule(Op.Tanh, when=on_htp, where=_in_16_bits, fault="A 16-bit Tanh of exactly 16 rows is wrong.")
 def tanh_of_16_rows(b: Editor, node: Node) -> Outputs:
-    x, y, grid = node.inputs[0], node.output, _output_grid(node)
-    if not (grid and grid.is_wide) or (x.height, x.width) != (1, 2 * TILE_HEIGHT):
+    x, y = node.inputs[0], node.output
+    if (x.height, x.width) != (1, 2 * TILE_HEIGHT):
         return None
     folded = b.reshape(x, (-1, 2, TILE_HEIGHT, x.shape[-1]))
     return b.reshape(b.emit_into(Op.Tanh, [folded], [y.like(folded.shape)])[0], y.shape)
 
 
 @rule(
-    Op.Convert,
-    when=on_htp,
+    Op.Convert, when=on_htp, where=_in_16_bits,
     fault="After a Convert between two 16-bit scales, a per-channel convolution scales its bias "
     "wrongly.",
-)
+)  # fmt: skip
 def wide_rescaling(b: Editor, node: Node) -> Outputs:
-    x, grid = node.inputs[0], _output_grid(node)
-    if grid is None or not x.dtype == grid.dtype == UINT16 or Grid.of(x).scale == grid.scale:
+    x, grid = node.inputs[0], Grid.of(node.output)
+    if not x.dtype == grid.dtype == UINT16 or Grid.of(x).scale == grid.scale:
         return None
     return rescaled(b, x, 1.0, grid)
 
 
 @rule(
-    Op.ElementWiseMaximum,
-    Op.ElementWiseMinimum,
-    when=on_htp,
+    Op.ElementWiseMaximum, Op.ElementWiseMinimum, when=on_htp, where=_quantized,
     fault="The quantized maximum of a sum and itself is wrong.",
-)
+)  # fmt: skip
 def choice_of_one(b: Editor, node: Node) -> Outputs:
-    grid = _output_grid(node)
-    return convert(b, node.inputs[0], grid) if grid and node.inputs[0] is node.inputs[1] else None
+    x, other = node.inputs
+    return convert(b, x, Grid.of(node.output)) if x is other else None

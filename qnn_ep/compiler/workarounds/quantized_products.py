@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import Outputs, on_htp, rule
-from qnn_ep.compiler.toolkit import Op, require
-from qnn_ep.errors import Unsupported
+from qnn_ep.compiler.rule import Editor, Outputs, on_htp, rule
+from qnn_ep.compiler.toolkit import Op, Unsupported, require
 from qnn_ep.ir.encodings import (
     INT8,
     Grid,
@@ -25,10 +23,9 @@ _UNITS_LOST = 400
 
 
 @rule(
-    Op.MatMul,
-    when=on_htp,
+    Op.MatMul, when=on_htp,
     fault="A quantized MatMul ignores its bias, and per-channel weights crash the validator.",
-)
+)  # fmt: skip
 def quantized_matmul_extras(b: Editor, node: Node) -> None:
     encodings = [x.encoding for x in node.inputs if x.encoding]
     require(len(node.inputs) == 2 or not encodings, "a quantized MatMul cannot have a bias")
@@ -36,11 +33,10 @@ def quantized_matmul_extras(b: Editor, node: Node) -> None:
 
 
 @rule(
-    *CONTRACTIONS,
-    when=on_htp,
+    *CONTRACTIONS, when=on_htp,
     fault="With 16-bit activations a sum loses its low byte, so weights that fill little of "
     "their 8 bits, as int4 ones do, give results that are tens of steps off.",
-)
+)  # fmt: skip
 def small_weights(b: Editor, node: Node) -> Outputs:
     x, w, *bias = node.inputs
     if not (x.encoding and w.encoding and w.is_constant and node.output.encoding):
@@ -62,11 +58,10 @@ def small_weights(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    *CONTRACTIONS,
-    when=on_htp,
+    *CONTRACTIONS, when=on_htp,
     fault="With per-channel weights, the bias is read at the scale of the product, whatever "
     "its own.",
-)
+)  # fmt: skip
 def bias_scale(b: Editor, node: Node) -> Outputs:
     x, w, *bias = node.inputs
     if not (bias and x.encoding and w.encoding and (own := bias[0].encoding)):
@@ -84,11 +79,10 @@ def bias_scale(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.DepthWiseConv2d,
-    when=on_htp,
+    Op.DepthWiseConv2d, when=on_htp,
     fault="With 16-bit activations, a 1x1 depthwise convolution is wrong unless its weights are "
     "per channel.",
-)
+)  # fmt: skip
 def pointwise_depthwise(b: Editor, node: Node) -> Outputs:
     x, w, *bias = node.inputs
     if not (x.encoding and w.encoding and Grid.of(x).is_wide):
@@ -103,11 +97,10 @@ def pointwise_depthwise(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    *CONTRACTIONS,
-    when=on_htp,
+    *CONTRACTIONS, when=on_htp,
     fault="A channel is wrong when its weights are so small that a step of the output is millions "
     "of its products, or 2^16 of them in a 16-bit depthwise convolution.",
-)
+)  # fmt: skip
 def vanishing_weights(b: Editor, node: Node) -> Outputs:
     """Rounds such weights more coarsely, which the output cannot show."""
     x, w, *bias = node.inputs

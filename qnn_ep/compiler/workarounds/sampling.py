@@ -6,14 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import FINAL, Outputs, on_cpu, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.sampling import Axis, interpolation
 from qnn_ep.compiler.toolkit.taps import CONSTANT, EDGE, REFLECT, padded_by_gather, weighted_taps
-from qnn_ep.compiler.workarounds.barriers import (
-    is_uniform,
-)
+from qnn_ep.compiler.workarounds.barriers import is_uniform
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import PADS
 
@@ -25,19 +22,17 @@ def _gathered(b: Editor, node: Node, mode: str) -> Tensor:
 
 
 @rule(
-    Op.Pad,
-    when=on_htp,
+    Op.Pad, when=on_htp,
     fault="Pad in edge mode puts garbage in the padding, or fails to finalize, at every rank.",
-)
+)  # fmt: skip
 def edge_pad(b: Editor, node: Node) -> Outputs:
     return _gathered(b, node, "edge") if node.params["scheme"] == EDGE else None
 
 
 @rule(
-    Op.Pad,
-    when=on_cpu,
+    Op.Pad, when=on_cpu,
     fault="Pad in reflect mode is wrong unless it pads only the height and width of an image.",
-)
+)  # fmt: skip
 def reflect_pad(b: Editor, node: Node) -> Outputs:
     return _gathered(b, node, "reflect") if node.params["scheme"] == REFLECT else None
 
@@ -49,13 +44,10 @@ def reflect_pad_of_five_axes(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.Concat,
-    *PADS,
-    stage=FINAL,
-    when=on_htp,
+    Op.Concat, *PADS, stage=FINAL, when=on_htp,
     fault="A constant Pad that pads the last axis only at its end can leave wrong values there. "
     "So can a quantized Concat with one number.",
-)
+)  # fmt: skip
 def pad_at_end_of_last_axis(b: Editor, node: Node) -> Outputs:
     """The padding is joined on as a constant instead.
 
@@ -91,10 +83,9 @@ def _joined(b: Editor, parts: Sequence[Tensor], y: Tensor) -> Tensor:
 
 
 @rule(
-    Op.ResizeBilinear,
-    when=on_cpu,
+    Op.ResizeBilinear, when=on_cpu,
     fault="A half-pixel ResizeBilinear to a size of 1 takes the first element, not the middle.",
-)
+)  # fmt: skip
 def resize_to_one(b: Editor, node: Node) -> Outputs:
     x, shape = node.inputs[0], node.output.shape
     collapses = any(shape[axis] == 1 < x.shape[axis] for axis in (1, 2))

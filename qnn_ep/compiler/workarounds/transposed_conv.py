@@ -6,18 +6,16 @@ from math import prod
 
 import numpy as np
 
-from qnn_ep.compiler.editor import Editor
-from qnn_ep.compiler.rule import Outputs, on_cpu, on_htp, rule
+from qnn_ep.compiler.rule import Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.maths import add, padded
 from qnn_ep.ir.graph import Node
 
 
 @rule(
-    Op.TransposeConv2d,
-    when=on_htp,
+    Op.TransposeConv2d, when=on_htp,
     fault="TransposeConv2d leaves its output padding unwritten, or computes it wrongly.",
-)
+)  # fmt: skip
 def transposed_conv_output_padding(b: Editor, node: Node) -> Outputs:
     """No input reaches the output padding, so it holds just the bias."""
     (x, w, *bias), extra = node.inputs, node.params.get("output_padding", (0, 0))
@@ -37,8 +35,9 @@ def grouped_transposed_conv(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.TransposeConv2d, when=on_cpu, fault="TransposeConv2d misreads a bias that is not constant."
-)
+    Op.TransposeConv2d, when=on_cpu,
+    fault="TransposeConv2d misreads a bias that is not constant.",
+)  # fmt: skip
 def run_time_bias(b: Editor, node: Node) -> Outputs:
     x, w, *bias = node.inputs
     if not bias or bias[0].is_constant:
@@ -50,7 +49,7 @@ def run_time_bias(b: Editor, node: Node) -> Outputs:
     Op.TransposeConv3d,
     fault="Most forms of TransposeConv3d are wrong on HTP, and crash or fail to finalize on the "
     "CPU backend.",
-)
+)  # fmt: skip
 def transposed_conv3d(b: Editor, node: Node) -> Tensor:
     return _by_phases(b, node)
 

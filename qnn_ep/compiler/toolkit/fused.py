@@ -1,3 +1,0 @@
-"""The domain of the nodes that fusions make up. No model contains them."""
-
-FUSED = "qnn_ep"
