@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -47,7 +47,7 @@ class _Child:
 
 def run_isolated(
     function: Callable[[Job], Result], jobs: Iterable[Job], processes: int, timeout: float
-) -> Iterator[tuple[Job, Result | Died]]:
+) -> Generator[tuple[Job, Result | Died], None, None]:
     """Each job with its result, as they finish. A process serves jobs until one kills it."""
     waiting = iter(jobs)
     idle: list[_Child] = []

@@ -133,6 +133,7 @@ class Program:
         checks: Checks,
         /,
     ) -> None: ...
+    def run(self, inputs: list[Any], /) -> list[bytearray]: ...
 
 class Kernel:
     programs: list[Program]

@@ -11,15 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
 from qnn_ep._util.files import check_readable, not_a_model_reason
-from qnn_ep.errors import BackendError, InputError, OptionError
+from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, InputError, OptionError
 
 if TYPE_CHECKING:
     import onnxruntime as ort
 
     from qnn_ep.provider.session import Session
 
-# ONNX Runtime's own words, which callers look for.
-_FALLBACK_IS_DISABLED = "fallback to CPU EP has been explicitly disabled"
 _REFUSALS_SHOWN = 5
 _registration_lock = threading.Lock()
 _added: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
@@ -89,6 +87,19 @@ def session(
     return opened
 
 
+def run(opened: ort.InferenceSession, feed: Mapping[str, Any]) -> list[Any]:
+    """`opened.run`, raising the provider's own error where ONNX Runtime would wrap it."""
+    from qnn_ep.provider.watch import watching
+
+    with watching() as watch:
+        try:
+            return list(opened.run(None, dict(feed)))
+        except Exception:
+            if watch.error is None:
+                raise
+    raise watch.error
+
+
 def _add_provider(session_options: ort.SessionOptions, options: dict[str, str]) -> None:
     """ONNX Runtime cannot copy session options, nor take a provider out of them again."""
     if session_options not in _added:
@@ -104,14 +115,14 @@ def _add_provider(session_options: ort.SessionOptions, options: dict[str, str]) 
 def _explained(error: Exception, model: object, sessions: list[Session]) -> Exception:
     """ONNX Runtime's own error, with what the provider knows about it."""
     plans = [plan for opened in sessions for plan in opened.plans]
-    if _FALLBACK_IS_DISABLED in str(error):
+    if FALLBACK_IS_DISABLED in str(error):
         refusals = sorted(
             {r.node.label: r for plan in plans for r in plan.refusals}.values(),
             key=lambda refusal: (refusal.stage != "finalize", refusal.cause is not None),
         )
         listed = "; ".join(map(str, refusals[:_REFUSALS_SHOWN]))
         more = "; `qnn-ep explain` lists the rest" if len(refusals) > _REFUSALS_SHOWN else ""
-        return BackendError(f"{_FALLBACK_IS_DISABLED}, but the NPU does not take {listed}{more}")
+        return BackendError(f"{FALLBACK_IS_DISABLED}, but the NPU does not take {listed}{more}")
     if any(plan.partitions for plan in plans):
         return BackendError(str(error))
     name = "the model" if isinstance(model, bytes) else f"'{model}'"

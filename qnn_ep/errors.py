@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+# ONNX Runtime's own words, which callers look for.
+FALLBACK_IS_DISABLED = "fallback to CPU EP has been explicitly disabled"
+
 
 class Error(Exception):
     """The base of every error that qnn_ep raises on purpose."""

@@ -228,6 +228,37 @@ class Options:
     keep_small_partitions: bool = option(
         FLAG, False, "Send even a few cheap nodes between CPU nodes to the NPU."
     )
+    barrier_nodes: tuple[str, ...] = option(
+        NAMES, (), "Nodes, named likewise, whose QNN ops the backend must fuse with no other."
+    )
+    float_nodes: tuple[str, ...] = option(
+        NAMES, (), "Quantized nodes, named likewise, to compute in float on the NPU."
+    )
+    separate_nodes: tuple[str, ...] = option(
+        NAMES, (), "Nodes, named likewise, that each get a QNN graph of their own."
+    )
+    verify: str | None = option(
+        choice("first", "always", "off"),
+        None,
+        "Which runs of each graph to compare with the CPU provider, and to repair if they differ: "
+        "the `first`, or with `debug=1` `always`.",
+    )
+    repair_seconds: int = option(
+        integer("seconds"),
+        120,
+        "How long to search for the nodes that make a graph wrong, before it goes to the CPU.",
+    )
+    fault_dir: Path | None = option(
+        PATH, None, "Write a small dump that shows each fault of the backend into this folder."
+    )
+    worker_process: bool = option(
+        FLAG, True, "Finalize graphs in a child process, and on the emulator make first runs there."
+    )
+    backend_timeout_seconds: int = option(
+        integer("seconds"),
+        0,
+        "After how long the worker process is taken to hang; 0 goes by the graph's size, from 30.",
+    )
     finalize_search_seconds: int = option(
         integer("seconds"),
         120,
@@ -250,7 +281,8 @@ class Options:
     debug: bool = option(
         FLAG,
         False,
-        "Fail a run that logs an error, or whose inputs or outputs are beyond half precision.",
+        "Check every run, and fail one that logs an error, or whose inputs or outputs are beyond "
+        "half precision.",
     )
     rewrites: tuple[str, ...] = option(
         NAMES, (), "Optimizations to switch on (`name`) or off (`-name`); `-all` turns all off."
@@ -258,6 +290,10 @@ class Options:
     disable_quirks: tuple[str, ...] = option(
         NAMES, (), "Workarounds to switch off, or `all`, in order to study the backend's faults."
     )
+
+    @property
+    def verify_mode(self) -> str:
+        return self.verify or ("always" if self.debug else "first")
 
 
 # Options of Qualcomm's provider that are accepted, with a warning, and have no effect.

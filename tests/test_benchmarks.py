@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
+
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+FAULTY_GRAPH = 0
 
 
 def run(script, *arguments):
@@ -17,3 +20,12 @@ def test_an_operator_case_that_is_lost_is_a_regression():
     lost = run("operators.py", *options, "--option", "cpu_nodes=Sigmoid")
     assert lost.returncode == 1, lost.stderr
     assert "sigmoid_example on htp: declined, from computed" in lost.stdout
+
+
+def test_the_fuzzer_finds_and_shrinks_a_fault_that_the_check_would_repair(tmp_path):
+    options = "--seed", 1, "--first", FAULTY_GRAPH, "--graphs", 1, "--jobs", 1, "--out", tmp_path
+    assert "1 repaired" in run("fuzz.py", *options, "--option", "disable_quirks=all").stdout
+    found = run("fuzz.py", *options, "--option", "disable_quirks=all", "--option", "verify=off")
+    assert (found.returncode, "1 wrong" in found.stdout) == (1, True), found.stdout + found.stderr
+    (case,) = tmp_path.glob("*/model.onnx")
+    assert len(onnx.load(case).graph.node) <= 3

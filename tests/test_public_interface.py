@@ -35,14 +35,14 @@ CLASSES = {
     **dict.fromkeys(["BackendError", "Error", "InputError", "OptionError"], ""),
     **dict.fromkeys(["Const", "OpDef", "QnnWarning", "Unsupported"], ""),
     **dict.fromkeys(["Comparison", "Explanation", "Profile", "Report"], "as_dict"),
-    "Compiled": "files soc_model partitions backend_nodes cpu_nodes",
+    "Compiled": "files soc_model partitions backend_nodes cpu_nodes checked_on repairs",
     "Emitter": "onnx emit constant scalar full cast reshape squeeze unsqueeze transpose moveaxis "
     "slice take concat broadcast_to axis wants",
     "Event": "kind session_id state",
     "Op": "Conv2d ElementWiseAdd ElementWiseSubtract FullyConnected MatMul Relu",
-    "PartitionState": "name nodes is_dynamic variants",
+    "PartitionState": "name nodes is_dynamic variants check",
     "SessionState": "id model_path session_options provider_options backend backend_path soc_model "
-    "partitions cpu_nodes runs",
+    "partitions cpu_nodes runs repairs",
     "Tensor": "shape rank size dtype is_float is_constant value",
 }
 MODEL = "model --inputs --dim --option"
@@ -51,7 +51,7 @@ ARGUMENTS = {
     "demo": "--out",
     "backends": "--install",
     "run": f"{MODEL} --out --record --min-sqnr",
-    "compile": f"{MODEL} --soc --out --embed --no-cpu --tune",
+    "compile": f"{MODEL} --soc --out --embed --no-cpu --tune --no-verify",
     "explain": f"{MODEL} --all",
     "compare": f"{MODEL} --reference --out --min-sqnr --all",
     "profile": f"{MODEL} --trace --all",
@@ -69,6 +69,8 @@ OPTIONS = """
     keep_small_partitions max_shape_variants offload_graph_io_quantization op_packages
     precompile_shapes profiling_file_path profiling_level qnn_context_priority qnn_saver_path
     rewrites rpc_control_latency saver_dir soc_model vtcm_mb
+    backend_timeout_seconds barrier_nodes fault_dir float_nodes repair_seconds separate_nodes verify
+    worker_process
 """
 
 

@@ -14,26 +14,6 @@ struct Library {
   std::shared_ptr<PythonObject> owner;
 };
 
-// The bytes of a contiguous Python buffer, which stay put while this lives.
-class Bytes {
- public:
-  explicit Bytes(const py::object& source) {
-    if (!source.is_none() && PyObject_GetBuffer(source.ptr(), &buffer_, PyBUF_SIMPLE) != 0) {
-      throw py::error_already_set();
-    }
-  }
-  ~Bytes() { PyBuffer_Release(&buffer_); }
-  Bytes(const Bytes&) = delete;
-  Bytes& operator=(const Bytes&) = delete;
-
-  std::string_view view() const {
-    return {static_cast<const char*>(buffer_.buf), static_cast<size_t>(buffer_.len)};
-  }
-
- private:
-  Py_buffer buffer_{};
-};
-
 py::tuple as_tuple(const Qnn_Version_t& v) { return py::make_tuple(v.major, v.minor, v.patch); }
 
 void raise_call_error(std::exception_ptr thrown) {

@@ -7,13 +7,10 @@
 #include <numeric>
 
 namespace qnn_ep {
-namespace {
 
 size_t element_count(const Port& port) {
   return std::accumulate(port.shape.begin(), port.shape.end(), size_t{1}, std::multiplies<>());
 }
-
-}  // namespace
 
 Program::Side::Side(std::vector<Port> all_ports, bool is_input) : ports(std::move(all_ports)) {
   for (size_t i = 0; i < ports.size(); ++i) {

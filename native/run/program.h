@@ -30,6 +30,8 @@ struct Port {
   std::optional<std::string> fixed;
 };
 
+size_t element_count(const Port& port);
+
 struct Checks {
   bool int32_range = false;  // Integer inputs must fit the 32 bits that the graph computes in.
   bool saturation = false;   // An int64 output at the end of int32's range has overflowed.
@@ -47,6 +49,7 @@ class Program {
   void run(const std::vector<Argument>& arguments, const std::vector<void*>& results);
 
   const std::string& label() const { return label_; }
+  const std::vector<Port>& inputs() const { return inputs_.ports; }
   const std::vector<Port>& outputs() const { return outputs_.ports; }
 
  private:

@@ -5,23 +5,40 @@ from __future__ import annotations
 import gc
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from pickle import PickleBuffer
+from typing import TypeVar
 
 from qnn_ep import _native
 from qnn_ep._util.resources import is_arm64
+from qnn_ep._util.spill import spill
 from qnn_ep.backend import configs, profile
-from qnn_ep.backend.executable import Executable, finalize
+from qnn_ep.backend.calls import ProgramSpec, Refused, Setup, build
+from qnn_ep.backend.discovery import find_system_library
+from qnn_ep.backend.executable import (
+    Binary,
+    BuildError,
+    Executable,
+    OpRecord,
+    graph_calls,
+    op_name,
+    patience_for,
+)
 from qnn_ep.backend.library import Library, forward_log, log_level
-from qnn_ep.backend.status import CallError
+from qnn_ep.backend.program import Variant
+from qnn_ep.backend.status import BackendDied, CallError, OutsideFailure
 from qnn_ep.backend.validator import Validator
 from qnn_ep.errors import OptionError
 from qnn_ep.ir import chips
 from qnn_ep.ir.graph import Graph
 from qnn_ep.ir.target import Target
+from qnn_ep.ir.tensor import Array
 from qnn_ep.options import Options
 
+T = TypeVar("T")
 # HTP keeps one SoC for the whole process: that of the last device created.
 _soc_lock = threading.RLock()
 _open: weakref.WeakSet[Backend] = weakref.WeakSet()
@@ -42,10 +59,20 @@ def target_of(library: Library | None, options: Options) -> Target:
 class Backend:
     """Validates on the library `validator`, and builds and runs on `executor`.
 
-    The two differ when a Saver stands in for the backend, or in front of it.
+    The two differ when a Saver stands in for the backend, or in front of it. `worker` is the
+    library that a worker process may load, to finalize graphs and to make their first runs.
     """
 
-    def __init__(self, options: Options, validator: Library | None, executor: Library) -> None:
+    def __init__(
+        self,
+        options: Options,
+        validator: Library | None,
+        executor: Library,
+        worker: Library | None = None,
+    ) -> None:
+        self._worker = worker
+        # A recording or a profile shows only the calls that this process makes.
+        self.is_observed = executor is not validator or options.profiling_level != "off"
         self.options, self.library = options, validator or executor
         self.target = target_of(validator, options)
         self._validator = validator
@@ -99,17 +126,108 @@ class Backend:
         self, graph: Graph, name: str, context: _native.Context | None = None
     ) -> Executable:
         """By default a graph has a context of its own, so that a failed one can be thrown away."""
-        options = self.options
-        if options.dump_json_qnn_graph:
+        if self.options.dump_json_qnn_graph:
             from qnn_ep.backend.json_graph import write_json
 
-            write_json(graph, name, options.json_qnn_graph_dir or Path())
+            write_json(graph, name, self.options.json_qnn_graph_dir or Path())
+        ops = tuple(OpRecord(op_name(n, i), n.op.name, n.origin) for i, n in enumerate(graph.nodes))
+        patience = patience_for(graph)
+        try:
+            built = _retried(lambda: self._finalize(graph, name, context, patience))
+        except Refused as refusal:
+            error, nodes = refusal.args
+            raise BuildError(error, ops[nodes].origin if nodes < len(ops) else ()) from None
+        except BackendDied as error:
+            raise BuildError(error) from None
+        return replace(built, ops=ops, patience=patience)
+
+    def _finalize(
+        self, graph: Graph, name: str, context: _native.Context | None, patience: float
+    ) -> Executable:
+        settings = configs.graph_configs(self.options, self.target)
+        if self._worker and not context:
+            from qnn_ep.backend import worker
+
+            # With a longer optimization, the backend may search for many times as long.
+            effort = 1 + 3 * self.options.htp_graph_finalization_optimization_mode
+            seconds = self.options.backend_timeout_seconds or patience * effort
+            arguments = self._setup, name, settings
+            try:
+                binary = worker.ask("finalize", arguments, lambda: graph_calls(graph), seconds)
+                if not self.is_observed:
+                    return self.load(binary, spill([binary], len(binary)))[name]
+            except Refused:
+                if not self.is_observed:
+                    raise
         context = context or self.new_context()
-        level = profile.LEVELS[options.profiling_level]
-        native = _native.Graph(
-            context, name, configs.graph_configs(options, self.target), level, False
+        level = profile.LEVELS[self.options.profiling_level]
+        native = _native.Graph(context, name, settings, level, False)
+        tensors = build(native, graph_calls(graph))
+        inputs, outputs = ({n: tensors[n] for n in edge} for edge in (graph.inputs, graph.outputs))
+        return Executable(name, context, native, inputs, outputs, context.binary)
+
+    def load(self, binary: Binary, read_again: Callable[[], Binary]) -> dict[str, Executable]:
+        """The graphs of a context binary, by name."""
+        graphs = _native.describe_binary(self._setup.system_library, binary)[2]
+        level = profile.LEVELS[self.options.profiling_level]
+        with self.selected():
+            context = _native.Context(self.device, self._setup.context_configs, binary)
+            return {
+                name: Executable(
+                    name,
+                    context,
+                    _native.Graph(context, name, [], level, True),
+                    {tensor.name: tensor for tensor in inputs},
+                    {tensor.name: tensor for tensor in outputs},
+                    read_again,
+                )
+                for name, inputs, outputs in graphs
+            }
+
+    @property
+    def runs_in_worker(self) -> bool:
+        """The NPU is another processor, so a graph that crashes on a device is only an error."""
+        return self._worker is not None and not (self.target.is_htp and is_arm64())
+
+    def run_untried(
+        self, variant: Variant, spec: ProgramSpec, inputs: list[Array]
+    ) -> list[bytearray]:
+        """A run that may crash. Raises `BackendDied` or `CallError` if the graph is at fault."""
+        built = variant.executable
+        if not built or not self.runs_in_worker:
+            return _retried(lambda: variant.bind(spec).run(inputs))
+        from qnn_ep.backend import worker
+
+        def stream() -> list[PickleBuffer]:
+            return [PickleBuffer(built.read_binary()), *(PickleBuffer(x.data) for x in inputs)]
+
+        seconds = self.options.backend_timeout_seconds or built.patience
+        arguments = self._setup, built.name, spec
+        return list(_retried(lambda: worker.ask("run", arguments, stream, seconds)))
+
+    @property
+    def _setup(self) -> Setup:
+        path = (self._worker or self.library).path
+        return Setup(
+            str(path.absolute()),
+            str(find_system_library(path)),
+            log_level(),
+            [(each.path, each.symbol, each.target) for each in self.options.op_packages],
+            self._device_configs,
+            configs.context_configs(self.options, self.target),
         )
-        return finalize(graph, name, context, native)
+
+
+def _retried(attempt: Callable[[], T]) -> T:
+    """A failure that is not the graph's gets a second attempt, and is then an `OutsideFailure`."""
+    for _ in range(2):
+        try:
+            return attempt()
+        except (OutsideFailure, CallError, Refused) as error:
+            cause = error.args[0] if isinstance(error, Refused) else error
+            if isinstance(cause, CallError) and not cause.is_outside_failure:
+                raise
+    raise OutsideFailure(str(cause))
 
 
 def _refuse_other_memory_size(new: Backend) -> None:

@@ -1,38 +1,22 @@
-"""Context binaries: compiled graphs, as bytes."""
+"""Context binaries that users have stored, and what can be wrong with one."""
 
 from __future__ import annotations
 
 import mmap
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 from qnn_ep import _native
 from qnn_ep._util.files import check_readable
-from qnn_ep.backend import configs, profile
 from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.discovery import find_system_library
-from qnn_ep.backend.executable import Executable
+from qnn_ep.backend.executable import Binary, Executable
 from qnn_ep.backend.status import CallError
 from qnn_ep.errors import InputError
 from qnn_ep.ir.target import BACKEND_KINDS
 
-Binary: TypeAlias = bytes | memoryview
 _NOT_SUPPORTED = 1000
-
-
-@dataclass(eq=False)
-class LoadedExecutable(Executable):
-    # A backend does not hand back a binary that it has loaded, and we keep no copy.
-    read_binary: Callable[[], Binary] = bytes
-
-
-def binary_of(executable: Executable) -> Binary:
-    if isinstance(executable, LoadedExecutable):
-        return executable.read_binary()
-    return executable.context.binary()
 
 
 def file_reader(path: Path, what: str) -> Callable[[], memoryview]:
@@ -55,27 +39,12 @@ def load(
     backend: Backend, binary: Binary, read_again: Callable[[], Binary], what: str, sdk: str = ""
 ) -> dict[str, Executable]:
     """The graphs of a binary, by name. `what` names it in errors; `sdk` is its maker, if known."""
-    options, library = backend.options, backend.library
+    library = backend.library
     try:
-        system = str(find_system_library(library.path))
-        backend_id, sdk, graphs = _native.describe_binary(system, binary)
+        backend_id, sdk, _ = _native.describe_binary(str(find_system_library(library.path)), binary)
         if (kind := BACKEND_KINDS.get(backend_id)) != backend.target.backend:
             raise InputError(f"{what} was compiled for the {kind} backend; set backend_type={kind}")
-        with backend.selected():
-            settings = configs.context_configs(options, backend.target)
-            context = _native.Context(backend.device, settings, binary)
-            level = profile.LEVELS[options.profiling_level]
-            return {
-                name: LoadedExecutable(
-                    name,
-                    context,
-                    _native.Graph(context, name, [], level, True),
-                    {tensor.name: tensor for tensor in inputs},
-                    {tensor.name: tensor for tensor in outputs},
-                    read_binary=read_again,
-                )
-                for name, inputs, outputs in graphs
-            }
+        return backend.load(binary, read_again)
     except CallError as error:
         ours = library.native.build_id
         if _version(sdk) > _version(ours) > ():

@@ -1,16 +1,23 @@
-"""Hands a graph to the backend, tensor by tensor and node by node."""
+"""A finalized graph, and the calls that hand one to the backend."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import sqrt
+from pickle import PickleBuffer
+from typing import NamedTuple, TypeAlias
 
 from qnn_ep import _native
 from qnn_ep.backend import marshal
+from qnn_ep.backend.calls import AddNode, AddTensor
 from qnn_ep.backend.marshal import Role
-from qnn_ep.backend.status import CallError
 from qnn_ep.errors import BackendError, Error
 from qnn_ep.ir.graph import Graph, Node
+from qnn_ep.ir.ops import CONTRACTIONS
 from qnn_ep.ir.tensor import Array, Tensor
+
+Binary: TypeAlias = bytes | memoryview
 
 
 class BuildError(BackendError):
@@ -18,11 +25,10 @@ class BuildError(BackendError):
 
     def __init__(self, cause: Error, origin: tuple[str, ...] = ()) -> None:
         super().__init__(f"node '{origin[0]}': {cause}" if origin else str(cause))
-        self.origin = origin
+        self.cause, self.origin = cause, origin
 
 
-@dataclass(eq=False)
-class OpRecord:
+class OpRecord(NamedTuple):
     """One op as the backend knows it."""
 
     name: str
@@ -39,65 +45,66 @@ class Executable:
     graph: _native.Graph
     inputs: dict[str, _native.Tensor]
     outputs: dict[str, _native.Tensor]
+    # Its context binary. A backend does not hand back one that it has loaded.
+    read_binary: Callable[[], Binary]
     ops: tuple[OpRecord, ...] = ()
+    patience: float = 0  # See `patience_for`.
 
 
 def op_name(node: Node, index: int) -> str:
     return f"{node.origin[0] if node.origin else node.op.name}#{index}"
 
 
-class _GraphWriter:
-    def __init__(self, graph: Graph, native: _native.Graph) -> None:
-        self._native = native
-        self._names = {*graph.inputs, *graph.outputs}
-        self._tensors: dict[Tensor, _native.Tensor] = {}
-        self._arrays: dict[tuple[object, ...], _native.Tensor] = {}
-        self.inputs = {n: self._create(x, n, Role.INPUT) for n, x in graph.inputs.items()}
-        self.outputs = {n: self._create(y, n, Role.OUTPUT) for n, y in graph.outputs.items()}
+def patience_for(graph: Graph) -> float:
+    """The seconds after which finalizing or emulating it is taken for a hang.
 
-    def add(self, node: Node, name: str) -> None:
-        inputs = [self._tensor(x, f"{name}.in{i}") for i, x in enumerate(node.inputs)]
-        outputs = [self._tensor(y, f"{name}.out{i}") for i, y in enumerate(node.outputs)]
-        params = marshal.describe_params(node, lambda a, key: self._array(a, f"{name}.{key}"))
-        self._native.add_node(name, node.op.package, node.op.name, params, inputs, outputs)
+    Each term is some 50 times what the emulator needs on an ordinary core.
+    """
+    elements = sum(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
+    products = (node for node in graph.nodes if node.op in CONTRACTIONS)
+    terms = sum(sqrt(n.inputs[0].size * n.inputs[1].size * n.output.size) for n in products)
+    return 30 + len(graph.nodes) / 4 + elements / 1e6 + terms / 1e7
 
-    def _tensor(self, tensor: Tensor, name: str) -> _native.Tensor:
-        role = Role.STATIC if tensor.is_constant else Role.INTERNAL
-        return self._tensors.get(tensor) or self._create(tensor, self._unused(name), role)
 
-    def _create(self, tensor: Tensor, name: str, role: Role) -> _native.Tensor:
-        described = self._tensors[tensor] = marshal.describe_tensor(tensor, name, role)
-        is_weight = role is Role.STATIC and tensor.size > marshal.HELD_ELEMENTS
-        self._native.add_tensor(described, marshal.stored_data(tensor) if is_weight else None)
-        return described
+def graph_calls(graph: Graph) -> Iterator[AddTensor | AddNode]:
+    """Weights are computed one at a time, as their calls are taken."""
+    taken = {*graph.inputs, *graph.outputs}
+    names: dict[object, str] = {}
+    created: list[AddTensor] = []
 
-    def _array(self, array: Array, name: str) -> _native.Tensor:
-        key = array.dtype, array.shape, array.tobytes()
-        if key not in self._arrays:
-            self._arrays[key] = marshal.describe_array(array, self._unused(name))
-            self._native.add_tensor(self._arrays[key], None)
-        return self._arrays[key]
-
-    def _unused(self, name: str) -> str:
-        while name in self._names:
+    def unused(name: str) -> str:
+        while name in taken:
             name += "_"
         return name
 
+    def create(x: Tensor, name: str, role: Role) -> str:
+        is_weight = role is Role.STATIC and x.size > marshal.HELD_ELEMENTS
+        weights = PickleBuffer(marshal.stored_data(x).data) if is_weight else None
+        created.append(AddTensor(marshal.describe_tensor(x, name, role), weights))
+        return names.setdefault(x, name)
 
-def finalize(
-    graph: Graph, name: str, context: _native.Context, native: _native.Graph
-) -> Executable:
-    """Fill the empty graph `native` and finalize it."""
-    origin: tuple[str, ...] = ()
-    ops = []
-    try:
-        writer = _GraphWriter(graph, native)
-        for index, node in enumerate(graph.nodes):
-            origin = node.origin
-            ops.append(OpRecord(op_name(node, index), node.op.name, origin))
-            writer.add(node, ops[-1].name)
-        origin = ()
-        native.finalize()
-    except CallError as error:
-        raise BuildError(error, origin) from None
-    return Executable(name, context, native, writer.inputs, writer.outputs, tuple(ops))
+    def tensor(x: Tensor, name: str) -> str:
+        role = Role.STATIC if x.is_constant else Role.INTERNAL
+        return names[x] if x in names else create(x, unused(name), role)
+
+    def parameter(array: Array, name: str) -> str:
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in names:
+            names[key] = unused(name)
+            created.append(AddTensor(marshal.describe_array(array, names[key])))
+        return names[key]
+
+    for role, edge in ((Role.INPUT, graph.inputs), (Role.OUTPUT, graph.outputs)):
+        for name, x in edge.items():
+            create(x, name, role)
+    for index, node in enumerate(graph.nodes):
+        name = op_name(node, index)
+        inputs = [tensor(x, f"{name}.in{i}") for i, x in enumerate(node.inputs)]
+        outputs = [tensor(y, f"{name}.out{i}") for i, y in enumerate(node.outputs)]
+        params = [
+            (key, value if isinstance(value, tuple) else parameter(value, f"{name}.{key}"))
+            for key, value in marshal.describe_params(node)
+        ]
+        yield from created
+        created.clear()
+        yield AddNode(name, node.op.package, node.op.name, params, inputs, outputs)

@@ -98,6 +98,6 @@ def log_level() -> int:
     return next((qnn for qnn, level in _LOG_LEVELS.items() if LOG.level >= level), 4)
 
 
-def forward_log() -> None:
-    for level, text in _native.take_log():
+def forward_log(from_worker: Sequence[tuple[int, str]] = ()) -> None:
+    for level, text in (*_native.take_log(), *from_worker):
         LOG.log(_LOG_LEVELS.get(level, logging.DEBUG), "%s", text)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from qnn_ep import _native
+from qnn_ep.backend.calls import TensorSpec
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.tensor import FLOAT16, FLOAT32, INT32, Array, DType, Tensor
-
-Params: TypeAlias = list[tuple[str, tuple[int, int] | _native.Tensor]]
 
 # Op configs carry the values of constants up to this size, since validation reads them.
 HELD_ELEMENTS = 256
@@ -51,30 +50,26 @@ def stored_data(tensor: Tensor) -> Array:
     return packed
 
 
-def describe_tensor(tensor: Tensor, name: str, role: Role) -> _native.Tensor:
+def describe_tensor(tensor: Tensor, name: str, role: Role) -> TensorSpec:
     quantization = None
     if encoding := tensor.encoding:
-        offsets = [-zero_point for zero_point in encoding.zero_points]
-        bits = encoding.bits or 0
-        quantization = _native.Quantization(encoding.scales, offsets, encoding.axis, (), bits)
+        offsets = [-int(zero_point) for zero_point in encoding.zero_points]
+        axis = None if encoding.axis is None else int(encoding.axis)
+        quantization = list(map(float, encoding.scales)), offsets, axis, (), encoding.bits or 0
     code = data_type(tensor.stored_dtype, encoding is not None)
-    described = _native.Tensor(name, role, code, tensor.stored_shape, quantization)
-    if role is Role.STATIC and tensor.size <= HELD_ELEMENTS:
-        described.hold(stored_data(tensor).tobytes())
-    return described
+    is_held = role is Role.STATIC and tensor.size <= HELD_ELEMENTS
+    held = stored_data(tensor).tobytes() if is_held else None
+    return TensorSpec(
+        name, int(role), code, tuple(map(int, tensor.stored_shape)), quantization, held
+    )
 
 
-def describe_params(node: Node, static: Callable[[Array, str], _native.Tensor]) -> Params:
-    """`static` makes the tensor for a parameter that is not a scalar."""
-    params: Params = []
+def describe_params(node: Node) -> Iterator[tuple[str, tuple[int, int] | Array]]:
+    """A scalar is its type and its bits. An array needs a tensor, from `describe_array`."""
     for name, value in node.params.items():
         array = np.array(value, node.op.params[name] or _element_type(node.inputs[0]))
-        if array.ndim:
-            params.append((name, static(array, name)))
-        else:
-            bits = int.from_bytes(array.tobytes(), "little")
-            params.append((name, (data_type(array.dtype), bits)))
-    return params
+        bits = int.from_bytes(array.tobytes(), "little")
+        yield name, array if array.ndim else (data_type(array.dtype), bits)
 
 
 def _element_type(x: Tensor) -> DType:
@@ -82,10 +77,9 @@ def _element_type(x: Tensor) -> DType:
     return INT32 if x.encoding else FLOAT32 if x.is_float else x.stored_dtype
 
 
-def describe_array(array: Array, name: str) -> _native.Tensor:
-    described = _native.Tensor(name, Role.STATIC, data_type(array.dtype), array.shape, None)
-    described.hold(array.tobytes())
-    return described
+def describe_array(array: Array, name: str) -> TensorSpec:
+    code = data_type(array.dtype)
+    return TensorSpec(name, int(Role.STATIC), code, array.shape, held=array.tobytes())
 
 
 def signature(node: Node) -> tuple[Any, ...]:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from qnn_ep import _native
+from qnn_ep.backend.calls import PortSpec, ProgramSpec
 from qnn_ep.backend.executable import Executable
 from qnn_ep.backend.marshal import numpy_type
 from qnn_ep.errors import BackendError
 from qnn_ep.ir.graph import Firing, Graph
 from qnn_ep.ir.source import ELEMENT_TYPES
-from qnn_ep.ir.tensor import DType, Shape
+from qnn_ep.ir.tensor import Array, DType, Shape
+
+Checks: TypeAlias = Mapping[str, bool]  # The arguments of `_native.Checks`.
+NO_CHECKS: Checks = dict.fromkeys(("int32_range", "saturation", "half_range", "quiet_log"), False)
 
 
 @dataclass(eq=False)
@@ -35,35 +42,62 @@ class Variant:
     trace: tuple[Firing, ...] = ()
     unoptimized_because: str = ""  # The backend's error, if it refused the optimized graph.
     graph: Graph | None = None  # Kept only where it has to be compiled again.
+    # In a cache: what the self-check found in an earlier session, as JSON, and how to store that.
+    verdict: Any = None
+    remember: Callable[[Any], None] = lambda verdict: None
 
-    def bind(
-        self, label: str, inputs: Sequence[str], outputs: Sequence[str], checks: _native.Checks
-    ) -> _native.Program:
+    def spec(
+        self, label: str, inputs: Sequence[str], outputs: Sequence[str], checks: Checks
+    ) -> ProgramSpec:
         """`inputs` and `outputs` are the fused node's, in its order."""
         built = self.executable
-        return _native.Program(
+        return ProgramSpec(
             label,
-            built.graph if built else None,
             _ports(self.inputs, built.inputs if built else {}, inputs),
             _ports({n: self.outputs[n] for n in outputs}, built.outputs if built else {}, outputs),
             checks,
         )
 
+    def bind(self, spec: ProgramSpec) -> _native.Program:
+        if built := self.executable:
+            return spec.native(built.graph, built.inputs | built.outputs)
+        return spec.native(None, {})
+
+    @property
+    def reads(self) -> list[str]:
+        """The inputs that its graph takes. It has the others built in, or no use for them."""
+        return list(self.executable.inputs) if self.executable else []
+
+    def run(
+        self,
+        label: str,
+        arrays: Mapping[str, Array],
+        checks: Checks,
+        execute: Callable[[Variant, ProgramSpec, list[Array]], list[bytearray]],
+    ) -> dict[str, Array]:
+        """One run from Python. `execute` chooses where: here, or in the worker process."""
+        spec = self.spec(label, self.reads, list(self.outputs), checks)
+        results = execute(self, spec, [np.ascontiguousarray(arrays[name]) for name in self.reads])
+        return {
+            name: np.frombuffer(data, port.dtype).reshape(port.shape)
+            for (name, port), data in zip(self.outputs.items(), results, strict=True)
+        }
+
 
 def _ports(
     ports: Mapping[str, Port], tensors: Mapping[str, _native.Tensor], order: Sequence[str]
-) -> list[_native.Port]:
+) -> list[PortSpec]:
     index = {name: position for position, name in enumerate(order)}
     if unbound := tensors.keys() - (ports.keys() & index.keys()):
         raise BackendError(f"the QNN graph has a tensor '{min(unbound)}' that the node lacks")
     # The graph's own order comes first: a backend may match tensors by position.
     names = [*tensors, *(name for name in ports if name in index and name not in tensors)]
-    return [_port(index[name], ports[name], tensors.get(name)) for name in names]
+    return [_port(index[name], name, ports[name], tensors.get(name)) for name in names]
 
 
-def _port(index: int, port: Port, tensor: _native.Tensor | None) -> _native.Port:
+def _port(position: int, name: str, port: Port, tensor: _native.Tensor | None) -> PortSpec:
     stored = numpy_type(tensor.data_type) if tensor else port.dtype
     if stored is None:
         raise BackendError(f"{port.label} has a QNN type that ONNX Runtime cannot hold")
     types = ELEMENT_TYPES[port.dtype], ELEMENT_TYPES[stored]
-    return _native.Port(index, port.label, port.shape, *types, tensor, port.fixed)
+    return PortSpec(position, port.label, port.shape, *types, name if tensor else None, port.fixed)

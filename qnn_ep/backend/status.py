@@ -53,6 +53,9 @@ _NAMES = {
 # Level tags and source positions, which HTP puts before what it has to say.
 _LOG_PREFIX = re.compile(r"^(\s*(<[A-Z]>|QnnDsp|\[?ERROR\]?:?|[\w.]+\.(cc|cpp|h):\d+:+))*\s*")
 _LINES_SHOWN = 3
+# The system, or the link to the NPU, has failed. MEM_ALLOC is not among them: HTP returns it for
+# any graph that it cannot finalize.
+_OUTSIDE_FAILURES = (1003, 1007, 1010, 1011, 6031, 6033, 14002)
 
 
 def status_name(code: int) -> str:
@@ -81,3 +84,19 @@ class CallError(BackendError):
         said = summarize_log(self.log)
         failure = f"{self.call} failed with {status_name(self.status)} ({self.status})"
         return f"{failure}: {said}" if said else failure
+
+    @property
+    def is_outside_failure(self) -> bool:
+        return self.status in _OUTSIDE_FAILURES
+
+
+class BackendDied(BackendError):
+    """The backend crashed on a graph, or `hung`, in the worker process."""
+
+    def __init__(self, message: str, *, hung: bool = False) -> None:
+        super().__init__(message)
+        self.hung = hung
+
+
+class OutsideFailure(BackendError):
+    """A failure that is not the graph's. No node is blamed for it, and nothing is cached."""

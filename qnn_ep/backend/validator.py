@@ -39,7 +39,10 @@ class Validator:
         blanks: list[Any] = []
         inputs = [_describe(x, f"in{i}", blanks) for i, x in enumerate(node.inputs)]
         outputs = [_describe(y, f"out{i}", blanks) for i, y in enumerate(node.outputs)]
-        params = marshal.describe_params(node, marshal.describe_array)
+        params = [
+            (key, x if isinstance(x, tuple) else marshal.describe_array(x, key).native())
+            for key, x in marshal.describe_params(node)
+        ]
         op = node.op
         try:
             self._backend.validate(op.name, op.package, op.name, params, inputs, outputs)
@@ -52,8 +55,8 @@ class Validator:
 
 def _describe(tensor: Tensor, name: str, blanks: list[Any]) -> _native.Tensor:
     if not tensor.is_constant:
-        return marshal.describe_tensor(tensor, name, Role.INTERNAL)
-    described = marshal.describe_tensor(tensor, name, Role.STATIC)
+        return marshal.describe_tensor(tensor, name, Role.INTERNAL).native()
+    described = marshal.describe_tensor(tensor, name, Role.STATIC).native()
     if tensor.size > marshal.HELD_ELEMENTS:
         # Untouched pages stand in for weights, which are then computed only once, for the graph.
         size = tensor.size * tensor.stored_dtype.itemsize

@@ -50,10 +50,6 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
     _say("warning", message)
 
 
-def _is_from_onnxruntime(error: Exception) -> bool:
-    return type(error).__module__.startswith("onnxruntime")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     args = build_parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS).parse_args(argv)
@@ -74,7 +70,9 @@ def _run(args: argparse.Namespace, out: Output) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
-        if not isinstance(error, Error | OSError) and not _is_from_onnxruntime(error):
+        from qnn_ep._util.reference import is_from_onnxruntime
+
+        if not isinstance(error, Error | OSError) and not is_from_onnxruntime(error):
             raise  # A bug, which deserves its traceback.
         out.result({"ok": False, "error": _say("error", error)})
         return BAD_INPUT if isinstance(error, InputError | OSError) else FAILED

@@ -19,15 +19,16 @@ from qnn_ep.cli.output import Output
 from qnn_ep.errors import BackendError, InputError, QnnWarning
 from qnn_ep.ir.chips import chip
 from qnn_ep.options import KINDS, parse_value
-from qnn_ep.tools.array_files import load_arrays
 from qnn_ep.tools.compilation import (
     Compiled,
     check_dimensions,
     compile_model,
+    dimensions_of,
     fixed_dimensions,
+    given_inputs,
     read_outline,
 )
-from qnn_ep.tools.inputs import draw_inputs, fit_inputs
+from qnn_ep.tools.inputs import draw_inputs
 from qnn_ep.tools.tune import Tuning, tune
 
 
@@ -43,6 +44,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--embed", action="store_true", help="put the binary inside the model")
     parser.add_argument("--no-cpu", action="store_true", help="fail if a node stays on the CPU")
     parser.add_argument(
+        "--no-verify", action="store_true", help="do not compare it with the CPU provider first"
+    )
+    parser.add_argument(
         "--tune",
         action="store_true",
         help="try other forms of the graph; keep the one with the fewest estimated cycles that "
@@ -55,16 +59,18 @@ def run(args: argparse.Namespace, out: Output) -> int:
     socs = [parse_value("--soc", n, KINDS["soc_model"]) for s in args.soc for n in s.split(",")]
     if socs and "soc_model" in options:
         raise InputError("give --soc or the option soc_model, not both")
-    specs, dims = read_outline(args.model)[0], dict(args.dim)
-    feed = None
-    if args.inputs:
-        feed = fit_inputs(specs, load_arrays(args.inputs))
-        sizes = (pair for s in specs for pair in zip(s.shape, feed[s.name].shape, strict=False))
-        dims = {symbol: size for symbol, size in sizes if isinstance(symbol, str) and symbol} | dims
+    if args.no_verify:
+        options["verify"] = "off"
+    specs = read_outline(args.model)[0]
+    feed = given_inputs(specs, args.inputs)
+    dims = dimensions_of(specs, feed) | dict(args.dim)
     check_dimensions(specs, dims)
 
     destination = args.out or args.model.with_stem(f"{args.model.stem}_ctx")
     keywords = {"dims": dims, "embed": args.embed, "allow_cpu": not args.no_cpu, **options}
+    # With --dim beside them, the inputs may have other sizes than the compiled model.
+    if dimensions_of(specs, feed).items() <= dims.items():
+        keywords["inputs"] = feed
     results, tunings = [], []
     for soc in dict.fromkeys(socs) or [None]:
         chosen = keywords if soc is None else {**keywords, "soc_model": soc}
@@ -115,6 +121,8 @@ def _print(result: Compiled, out: Output) -> None:
         f"{count(result.partitions, 'partition')} for {chip(result.soc_model).name}, "
         f"{len(result.cpu_nodes)} on the CPU provider"
     )
+    repairs = f", after {count(len(result.repairs), 'repair')}" if result.repairs else ""
+    out.line(f"  right on {result.checked_on}{repairs}" if result.checked_on else "  not checked")
     for file in result.files[1:]:
         out.line(f"  keep {file.name} beside it")
 

@@ -17,6 +17,7 @@ from qnn_ep.cli.output import Output
 from qnn_ep.tools import trial
 from qnn_ep.tools.array_files import load_arrays, save_arrays
 from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs
+from qnn_ep.tools.wording import USELESS, USELESS_DB
 
 _REFUSALS_SHOWN = 5
 
@@ -66,6 +67,8 @@ def run(args: argparse.Namespace, out: Output) -> int:
     else:
         rows = [(e.name, f"{e.max_abs_error:.3g}", f"{e.sqnr_db:.1f}") for e in errors]
         out.table(("Output", "Max error", "SQNR dB"), rows)
+    if any(error.sqnr_db < USELESS_DB for error in errors):
+        out.line(USELESS)
     if failed:
         out.line(f"FAILED: below {args.min_sqnr:g} dB: {', '.join(failed)}")
     out.result(
@@ -95,6 +98,8 @@ def print_placement(placement: trial.PlacementCounts, out: Output) -> None:
         f"Placement: {count(placement.backend_nodes, 'node')} on {placement.backend.upper()} in "
         f"{count(placement.partitions, 'partition')}, {len(placement.refusals)} on the CPU provider"
     )
+    if placement.repairs:
+        out.line(f"  {count(len(placement.repairs), 'repair')} by the self-check; see the warnings")
     causes = [refusal for refusal in placement.refusals if refusal.cause is None]
     for refusal in causes[:_REFUSALS_SHOWN]:
         out.line(f"  {refusal}")
@@ -106,6 +111,7 @@ def describe_placement(placement: trial.PlacementCounts) -> dict[str, object]:
     return {
         "backend": placement.backend,
         "partitions": placement.partitions,
+        "repairs": placement.repairs,
         "backend_nodes": placement.backend_nodes,
         "cpu_nodes": [
             {"name": r.node.label, "op": r.node.op, "reason": r.reason} for r in placement.refusals

@@ -1,6 +1,6 @@
 """Every stage of the compiler, in order, with the reason for each position.
 
-    for a graph:      FUSIONS > group QDQ                                        `form_units`
+    for a graph:      FUSIONS > angles > group QDQ                                `form_units`
     for each unit:    builders > fold QDQ > LEGALIZING > the validator           `finish_unit`
     for a partition:  TIDYING > OPTIMIZATIONS > the boundary > FINAL             `prepare`
 
@@ -19,14 +19,17 @@ from qnn_ep.backend.executable import BuildError
 from qnn_ep.compiler import builders  # noqa: F401 - importing it registers them, in any order.
 from qnn_ep.compiler.boundary import add_boundary
 from qnn_ep.compiler.fusions import activation, masks, norms, softmax
+from qnn_ep.compiler.fusions.angles import group_angles
 from qnn_ep.compiler.fusions.matcher import Fusion, fuse
 from qnn_ep.compiler.optimize import attention, constant_arithmetic, phases, rows, tables
 from qnn_ep.compiler.optimize.cleanup import clean_up
 from qnn_ep.compiler.optimize.half import half_weights
 from qnn_ep.compiler.optimize.layout import optimize_layout
+from qnn_ep.compiler.partition.probe import shape_derived
+from qnn_ep.compiler.partition.remedies import Remedy
 from qnn_ep.compiler.quantize.conversions import cancel_conversions
 from qnn_ep.compiler.quantize.fold_qdq import fold_qdq
-from qnn_ep.compiler.quantize.group_qdq import group_qdq
+from qnn_ep.compiler.quantize.group_qdq import group_qdq, single_nodes
 from qnn_ep.compiler.rewriter import Rewriter
 from qnn_ep.compiler.rule import Rule, Stage, Step
 from qnn_ep.compiler.unit import Unit
@@ -48,6 +51,7 @@ from qnn_ep.compiler.workarounds import (
     sampling,
     transposed_conv,
 )  # fmt: skip
+from qnn_ep.compiler.workarounds.barriers import with_barriers
 from qnn_ep.errors import Unsupported
 from qnn_ep.ir.graph import Graph
 from qnn_ep.ir.source import SourceGraph, SourceNode
@@ -137,12 +141,17 @@ def new_rewriter(backend: Backend, options: Options) -> Rewriter:
 
 def form_units(graph: SourceGraph, untouchable: Collection[SourceNode]) -> list[Unit]:
     """Fusions go first, since they see through no QuantizeLinear."""
-    return group_qdq(graph, fuse(graph, FUSIONS, untouchable), untouchable)
+    units = fuse(graph, FUSIONS, untouchable)
+    if any(node.op in ("Cos", "Sin") for node in graph.nodes):
+        known = shape_derived(graph) | {v.name for v in graph.values.values() if v.is_constant}
+        units = group_angles(graph, units, single_nodes(units, untouchable), known)
+    return group_qdq(graph, units, untouchable)
 
 
-def finish_unit(built: Graph, rewriter: Rewriter) -> Graph:
+def finish_unit(built: Graph, rewriter: Rewriter, remedies: Collection[Remedy] = ()) -> Graph:
     """QDQ is folded before the validator is asked, because some chips accept no float op."""
-    return fold_qdq(built, rewriter) or rewriter.legalize(built)
+    graph = fold_qdq(built, rewriter, Remedy.FLOAT in remedies) or rewriter.legalize(built)
+    return with_barriers(graph, rewriter) if Remedy.BARRIER in remedies else graph
 
 
 def prepare(joined: Graph, rewriter: Rewriter, options: Options) -> Graph:

@@ -25,7 +25,7 @@ DTYPES: dict[int, DType] = {
 }  # fmt: skip
 ELEMENT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 # Constants of these types are unpacked to one byte an element: (bits, type).
-_PACKED = {
+PACKED = {
     21: (4, np.dtype("u1")), 22: (4, np.dtype("i1")),
     25: (2, np.dtype("u1")), 26: (2, np.dtype("i1")),
 }  # fmt: skip
@@ -52,6 +52,17 @@ class Value:
     @property
     def array(self) -> Array | None:
         return self.data() if callable(self.data) else self.data
+
+    @property
+    def tensor(self) -> Array:
+        """The elements of a value that is known to have them."""
+        array = self.array
+        assert array is not None, self.name
+        return array
+
+
+def array_value(name: str, array: Array) -> Value:
+    return Value(name, ELEMENT_TYPES.get(array.dtype, 0), array.dtype, array.shape, data=array)
 
 
 @dataclass(eq=False)
@@ -124,6 +135,12 @@ class SourceGraph:
         }
         return replace(self, values=values)
 
+    def with_data_of(self, given: Mapping[str, Value]) -> SourceGraph:
+        """The same graph with the data of its constants back, as far as `given` has them."""
+        constants = (v for v in self.values.values() if v.is_constant and v.name in given)
+        filled = {value.name: replace(value, data=given[value.name].data) for value in constants}
+        return replace(self, values={**self.values, **filled})
+
     def without_data(self) -> SourceGraph:
         """The same graph, safe to keep after the callback."""
         values = {
@@ -152,8 +169,8 @@ def read_value(name: str, element_type: int, shape: Any, tensor: Any) -> Value:
     if tensor is None:
         return Value(name, element_type, DTYPES.get(element_type), shape)
     element_type, shape, buffer = tensor
-    if element_type in _PACKED:
-        bits, dtype = _PACKED[element_type]
+    if element_type in PACKED:
+        bits, dtype = PACKED[element_type]
         return Value(
             name, element_type, dtype, shape, True, lambda: _unpack(buffer, bits, dtype, shape)
         )

@@ -1,41 +1,50 @@
 """Keeps plans, with their compiled graphs, in the folder that `cache_dir` names.
 
 An entry is one file: a line with a checksum of the rest, a line of JSON, then context binaries.
-It is written atomically, so processes need no lock. Anything wrong with it makes it a miss.
+It is written atomically, and the self-check appends a line for each verdict, so processes need no
+lock. Anything wrong with it makes it a miss.
 """
 
 from __future__ import annotations
 
 import json
 import logging
+import os
 import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qnn_ep._util.files import atomic_write
+from qnn_ep._util.spill import mapper
 from qnn_ep.backend import binary
 from qnn_ep.backend.backend import Backend
-from qnn_ep.backend.executable import OpRecord
+from qnn_ep.backend.executable import Binary, OpRecord
 from qnn_ep.backend.program import Port, Variant
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal, RefusedAt
+from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.compiler.registry import Builder
 from qnn_ep.errors import Error, InputError, QnnWarning
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceGraph
 from qnn_ep.provider.fingerprint import file_state, fingerprint, package_state
 
-_HEADER = "qnn_ep cache {:08x} {:016x}\n"  # The checksum, and the length of the JSON.
-_HEADER_BYTES = len(_HEADER.format(0, 0))
+_HEADER = "qnn_ep cache {:08x} {:016x} {:016x}\n"  # The checksum, the JSON's length, and the end.
+_HEADER_BYTES = len(_HEADER.format(0, 0, 0))
 _ALIGNMENT = 4096
+_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)  # But do not create.
 # These act when a graph is loaded or run, and change nothing in it.
 _NOT_IN_KEY: dict[str, Any] = {
     "cache_dir": None, "debug": False, "htp_performance_mode": "default",
     "max_shape_variants": 1, "qnn_context_priority": "normal", "rpc_control_latency": 0,
+    "verify": None, "repair_seconds": 0, "fault_dir": None, "worker_process": True,
+    "backend_timeout_seconds": 0,
 }  # fmt: skip
 
 
@@ -56,17 +65,19 @@ class Cache:
         path = self._folder / f"{self._key(graph, context)}.qnn"
         if path.exists():
             try:
-                return self._read(path, graph)
+                return _remembering(self._read(path, graph), path)
             except (Error, OSError, ValueError, LookupError, TypeError) as error:
                 logging.getLogger("qnn_ep").warning(
                     "rebuilding the cache entry %s: %s", path, error
                 )
         plan = make()
+        if plan.is_provisional:
+            return plan
         try:
             _write(path, plan)
         except InputError as error:
             warnings.warn(f"cache_dir is not used: {error}", QnnWarning, stacklevel=2)
-        return plan
+        return _remembering(plan, path)
 
     def _key(self, graph: SourceGraph, context: object) -> str:
         backend = self._backend
@@ -84,30 +95,30 @@ class Cache:
         )
 
     def _read(self, path: Path, graph: SourceGraph) -> Plan:
-        read = binary.file_reader(path, "cache entry")
+        read = mapper(path.open("rb"))
         data = read()
-        length = int(bytes(data[_HEADER_BYTES - 17 : _HEADER_BYTES]), 16)
-        if (
-            data[:_HEADER_BYTES]
-            != _HEADER.format(zlib.crc32(data[_HEADER_BYTES:]), length).encode()
-        ):
+        header = bytes(data[:_HEADER_BYTES])
+        length, end = (int(field, 16) for field in header.split()[3:])
+        if header != _HEADER.format(zlib.crc32(data[_HEADER_BYTES:end]), length, end).encode():
             raise ValueError("wrong checksum")
+        verdicts = _read_verdicts(bytes(data[end:]))
         index = json.loads(bytes(data[_HEADER_BYTES : _HEADER_BYTES + length]))
         base, nodes = _aligned(_HEADER_BYTES + length), graph.nodes
 
-        def variant(record: Mapping[str, Any]) -> Variant:
+        def variant(record: Mapping[str, Any], verdict: Any) -> Variant:
             executable = None
             if record["size"]:
                 place = slice(base + record["offset"], base + record["offset"] + record["size"])
                 loaded = binary.load(self._backend, data[place], lambda: read()[place], str(path))
                 ops = tuple(OpRecord(name, op, tuple(origin)) for name, op, origin in record["ops"])
-                executable = replace(*loaded.values(), ops=ops)
+                executable = replace(*loaded.values(), ops=ops, patience=record["patience"])
             return Variant(
                 executable,
                 {name: _read_port(*port) for name, port in record["inputs"].items()},
                 {name: _read_port(*port) for name, port in record["outputs"].items()},
                 tuple(map(Firing._make, record["trace"])),
                 record["unoptimized_because"],
+                verdict=verdict,
             )
 
         partitions = tuple(
@@ -116,7 +127,9 @@ class Cache:
                 tuple(tuple(nodes[i] for i in unit) for unit in p["units"]),
                 tuple(p["inputs"]),
                 tuple(p["outputs"]),
-                tuple(map(variant, p["variants"])),
+                tuple(
+                    variant(v, verdicts.get((p["name"], i))) for i, v in enumerate(p["variants"])
+                ),
                 p["is_dynamic"],
                 frozenset(p["keyed"]),
             )
@@ -126,7 +139,42 @@ class Cache:
             Refusal(nodes[node], RefusedAt(stage), reason, None if cause is None else nodes[cause])
             for node, stage, reason, cause in index["refusals"]
         )
-        return Plan(graph.without_data(), partitions, refusals)
+        return Plan(
+            graph.without_data(),
+            partitions,
+            refusals,
+            tuple(map(Repair.from_json, index["repairs"])),
+        )
+
+
+def _remembering(plan: Plan, path: Path) -> Plan:
+    for partition in plan.partitions:
+        for number, variant in enumerate(partition.variants):
+            variant.remember = partial(_append_verdict, path, partition.name, number)
+    return plan
+
+
+def _verdict_line(text: bytes) -> bytes:
+    return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def _append_verdict(path: Path, partition: str, number: int, verdict: object) -> None:
+    """If the entry is gone or read-only, the next session checks again."""
+    with suppress(OSError), os.fdopen(os.open(path, _APPEND), "ab") as file:
+        file.write(_verdict_line(json.dumps([partition, number, verdict]).encode()))
+
+
+def _read_verdicts(data: bytes) -> dict[tuple[str, int], Any]:
+    """A repair stands, also if another session has passed the graph on its own inputs."""
+    verdicts: dict[tuple[str, int], Any] = {}
+    for line in data.splitlines(keepends=True):
+        text = line.partition(b" ")[2].removesuffix(b"\n")
+        if line != _verdict_line(text):
+            raise ValueError("wrong checksum of a verdict")
+        partition, number, verdict = json.loads(text)
+        if isinstance(verdict, list) or (partition, number) not in verdicts:
+            verdicts[partition, number] = verdict
+    return verdicts
 
 
 def _aligned(offset: int) -> int:
@@ -144,15 +192,16 @@ def _port_record(port: Port) -> tuple[Any, ...]:
 
 def _write(path: Path, plan: Plan) -> None:
     position = {node: index for index, node in enumerate(plan.graph.nodes)}
-    chunks: list[binary.Binary] = []
+    chunks: list[Binary] = []
 
     def variant(stored: Variant) -> dict[str, Any]:
         built = stored.executable
-        data, offset = binary.binary_of(built) if built else b"", sum(map(len, chunks))
+        data, offset = built.read_binary() if built else b"", sum(map(len, chunks))
         chunks.extend((data, bytes(_aligned(len(data)) - len(data))))
         return {
             "offset": offset,
             "size": len(data),
+            "patience": built.patience if built else 0,
             "ops": [(op.name, op.type, op.origin) for op in built.ops] if built else [],
             "inputs": {name: _port_record(port) for name, port in stored.inputs.items()},
             "outputs": {name: _port_record(port) for name, port in stored.outputs.items()},
@@ -173,6 +222,7 @@ def _write(path: Path, plan: Plan) -> None:
             }
             for p in plan.partitions
         ],
+        "repairs": plan.repairs,
         "refusals": [
             (position[r.node], r.stage, r.reason, position[r.cause] if r.cause else None)
             for r in plan.refusals
@@ -184,5 +234,7 @@ def _write(path: Path, plan: Plan) -> None:
     for chunk in chunks:
         checksum = zlib.crc32(chunk, checksum)
     with atomic_write(path) as partial, partial.open("wb") as file:
-        file.write(_HEADER.format(checksum, len(text)).encode())
+        file.write(
+            _HEADER.format(checksum, len(text), _HEADER_BYTES + sum(map(len, chunks))).encode()
+        )
         file.writelines(chunks)

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from qnn_ep import _native
@@ -37,6 +38,7 @@ class Connection:
         self._late_recording: recording.Recording | None = None
         # Where runs go while `qnn_ep.record` is recording a session that was already open.
         self.late_backend: Backend | None = None
+        self.fault_dumps: list[Path] = []
 
     @property
     def computes(self) -> bool:
@@ -54,9 +56,7 @@ class Connection:
         own, late = variant.executable, self.late_backend
         if not own or not late:
             return variant
-        from qnn_ep.backend import binary
-
-        twin = binary.load(late, binary.binary_of(own), bytes, "the session's graph")[own.name]
+        twin = late.load(own.read_binary(), own.read_binary)[own.name]
         # Tensors keep their ids in a binary, so the descriptors serve for both.
         return replace(variant, executable=replace(twin, inputs=own.inputs, outputs=own.outputs))
 
@@ -72,17 +72,36 @@ class Connection:
             self._late_recording, self.late_backend = new, self._open(new) if new else None
         return new is not late
 
+    @cached_property
+    def quiet_backend(self) -> Backend:
+        """For the self-check's experiments, which no recording, profile or JSON dump shows."""
+        assert self._executor
+        options = replace(self._options, profiling_level="off", dump_json_qnn_graph=False)
+        return Backend(options, self._validator, self._executor, self._worker)
+
+    def dry_backend(self, recorder: recording.Recording) -> Backend:
+        options = replace(self._options, profiling_level="off", dump_json_qnn_graph=False)
+        return Backend(options, self._validator, self._through(recorder))
+
+    @property
+    def _worker(self) -> Library | None:
+        """A recorder that is given as the backend would record in the worker too."""
+        is_real = self.computes and not recording.is_recorder(self._path)
+        return self._executor if is_real and self._options.worker_process else None
+
+    def _through(self, recorder: recording.Recording) -> Library:
+        native = _native.Library.from_provider(recorder.address, _Lease(recorder))
+        return Library(self._path or Path(), native)
+
     def _open(self, recorder: recording.Recording | None) -> Backend:
-        executor = self._executor
-        if recorder:
-            native = _native.Library.from_provider(recorder.address, _Lease(recorder))
-            executor = Library(self._path or Path(), native)
+        executor = self._through(recorder) if recorder else self._executor
         assert executor
-        return Backend(self._options, self._validator, executor)
+        return Backend(self._options, self._validator, executor, self._worker)
 
     def close(self) -> None:
         self.late_backend = None
         del self.backend
+        vars(self).pop("quiet_backend", None)
 
 
 def _choose_libraries(options: Options) -> tuple[Library | None, Library | None]:

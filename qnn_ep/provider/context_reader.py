@@ -13,8 +13,7 @@ from pathlib import Path, PureWindowsPath
 from qnn_ep import _native
 from qnn_ep.backend import binary
 from qnn_ep.backend.backend import Backend
-from qnn_ep.backend.binary import Binary
-from qnn_ep.backend.executable import Executable
+from qnn_ep.backend.executable import Binary, Executable
 from qnn_ep.backend.program import Port, Variant
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import InputError

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from qnn_ep import _native
 from qnn_ep._util.files import atomic_write
 from qnn_ep.backend.backend import Backend
-from qnn_ep.backend.binary import binary_of
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import InputError
 from qnn_ep.provider.config import SessionConfig
@@ -65,7 +64,7 @@ class ContextWriter:
         if self._config.shares_contexts:
             attributes |= self._join_group(partition, name, model_path)
         else:
-            data = bytes(binary_of(executable))
+            data = bytes(executable.read_binary())
             notes |= {"size": len(data), "crc32": zlib.crc32(data)}
             attributes |= {"main_context": 1, "ep_cache_context": self._store(data, model_path)}
         attributes["notes"] = json.dumps({NOTES_KEY: notes}).encode()

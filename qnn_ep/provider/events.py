@@ -15,6 +15,8 @@ class PartitionState:
     nodes: tuple[str, ...]
     is_dynamic: bool
     variants: int  # The sets of input shapes that it is compiled for now.
+    # Of the self-check, for the least assured of them: untried, unchecked, repaired or passed.
+    check: str = "untried"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,7 @@ class SessionState:
     partitions: tuple[PartitionState, ...]
     cpu_nodes: Mapping[str, str]  # Each with its reason.
     runs: int
+    repairs: tuple[str, ...] = ()  # As the warnings said.
 
 
 @dataclass(frozen=True, slots=True)

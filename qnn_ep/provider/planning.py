@@ -5,18 +5,20 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from qnn_ep._util.text import count, some
-from qnn_ep.compiler.partition.plan import Plan, Refusal, RefusedAt, unoptimized_note
+from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal, RefusedAt, unoptimized_note
 from qnn_ep.compiler.registry import user_builders
 from qnn_ep.errors import InputError, QnnWarning
+from qnn_ep.ir.graph import Graph
 from qnn_ep.ir.source import SourceGraph
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
 
 if TYPE_CHECKING:
+    from qnn_ep.compiler.partition.grouping import Settings
     from qnn_ep.compiler.partition.planner import Planner
     from qnn_ep.provider.context_reader import ContextReader
 
@@ -27,9 +29,9 @@ class Planning:
     """Imports each source only when it is needed, since that is much of a warm start's time."""
 
     def __init__(self, connection: Connection, config: SessionConfig) -> None:
-        self._connection, self._config = connection, config
-        self._backend, self._options = connection.backend, connection.backend.options
-        self._user_builders = user_builders()
+        self.connection, self._config = connection, config
+        self._backend, self.options = connection.backend, connection.backend.options
+        self.allows_cpu, self._user_builders = config.allows_cpu, user_builders()
         self._failed: dict[tuple[str, ...], str] = {}
 
     def plan(self, graph: SourceGraph) -> Plan:
@@ -37,32 +39,44 @@ class Planning:
             return plan
         if self._config.shares_contexts and self._config.writes_context:
             graph = graph.with_own_data()  # It is compiled again, later, into the shared context.
-        plan = self._cached(graph, "graph", lambda: self._planner.plan(graph, self._failed))
+        plan = self.cached(graph, "graph", lambda: self._planner.plan(graph, self._failed))
         self._warn_of(plan)
-        _warn_if_unoptimized(plan)
+        _warn_of_other_forms(plan)
         return plan
 
     def plan_variant(self, graph: SourceGraph) -> Plan:
-        plan = self._cached(graph, "variant", lambda: self._planner.plan_variant(graph))
-        _warn_if_unoptimized(plan)
+        plan = self.cached(graph, "variant", lambda: self._planner.plan_variant(graph))
+        _warn_of_other_forms(plan)
         return plan
+
+    def verify_mode(self, partition: Partition) -> str:
+        """A Saver computes nothing, and a compiled model has no nodes left to compare with."""
+        is_compiled = partition.units[0][0].op == "EPContext"
+        return self.options.verify_mode if self.connection.computes and not is_compiled else "off"
+
+    @cached_property
+    def settings(self) -> Settings:
+        from qnn_ep.compiler.partition.grouping import Settings
+
+        config, numbers = self._config, itertools.count()
+        return Settings(
+            self._backend,
+            self.options,
+            self._user_builders,
+            lambda: f"{config.name_prefix}qnn_{next(numbers)}",
+            allow_cpu=config.allows_cpu,
+            portable=config.writes_context,
+            keeps_graphs=config.writes_context and config.shares_contexts,
+            on_fault=partial(_dump_failed_build, self.connection)
+            if self.options.fault_dir
+            else None,
+        )
 
     @cached_property
     def _planner(self) -> Planner:
-        from qnn_ep.compiler.partition.grouping import Settings
         from qnn_ep.compiler.partition.planner import Planner
 
-        config, numbers = self._config, itertools.count()
-        return Planner(
-            Settings(
-                self._backend,
-                self._user_builders,
-                lambda: f"{config.name_prefix}qnn_{next(numbers)}",
-                allow_cpu=config.allows_cpu,
-                portable=config.writes_context,
-                keeps_graphs=config.writes_context and config.shares_contexts,
-            )
-        )
+        return Planner(self.settings)
 
     @cached_property
     def _reader(self) -> ContextReader:
@@ -87,16 +101,16 @@ class Planning:
         refusals = tuple(Refusal(node, RefusedAt.OPTION, reason) for node in others)
         return Plan(graph.without_data(), tuple(partitions), refusals)
 
-    def _cached(self, graph: SourceGraph, purpose: str, make: Callable[[], Plan]) -> Plan:
-        options = self._options
+    def cached(self, graph: SourceGraph, purpose: object, make: Callable[[], Plan]) -> Plan:
+        options = self.options
         # These are about the compilation itself, so it has to happen.
         observed = options.profiling_level != "off" or options.dump_json_qnn_graph
-        observed |= self._connection.is_recorded or self._config.writes_context
+        observed |= self.connection.is_recorded or self._config.writes_context
         if not options.cache_dir or observed:
             return make()
         from qnn_ep.provider.cache import Cache
 
-        context = purpose, self._config.allows_cpu, sorted(self._failed)
+        context = purpose, self.allows_cpu, sorted(self._failed)
         return Cache(options.cache_dir, self._backend, self._user_builders).plan(
             graph, context, make
         )
@@ -105,12 +119,12 @@ class Planning:
         failures = [r for r in plan.refusals if r.stage is RefusedAt.FINALIZE]
         new = [r for r in failures if r.node.outputs not in self._failed]
         self._failed |= {r.node.outputs: r.reason for r in new}
-        if new and self._config.allows_cpu:
+        if new and self.allows_cpu:
             names = some([f"{r.node.op} '{r.node.label}'" for r in new], _NAMES_SHOWN)
             message = f"{count(len(new), 'node')} will run on the CPU: {names}: {new[0].reason}"
             warnings.warn(message, QnnWarning, stacklevel=2)
         open_shapes = [r for r in plan.refusals if r.stage is RefusedAt.SHAPE]
-        if open_shapes and self._config.writes_context and self._config.allows_cpu:
+        if open_shapes and self._config.writes_context and self.allows_cpu:
             warnings.warn(
                 f"a compiled model needs fixed shapes, so {count(len(open_shapes), 'node')} will "
                 f"run on the CPU: {open_shapes[0]}",
@@ -119,8 +133,16 @@ class Planning:
             )
 
 
-def _warn_if_unoptimized(plan: Plan) -> None:
+def _warn_of_other_forms(plan: Plan) -> None:
+    for repair in plan.repairs:
+        warnings.warn(str(repair), QnnWarning, stacklevel=2)
     for partition in plan.partitions:
         for variant in partition.variants:
             if variant.unoptimized_because:
                 warnings.warn(unoptimized_note(partition, variant), QnnWarning, stacklevel=2)
+
+
+def _dump_failed_build(connection: Connection, graph: Graph, label: str) -> None:
+    from qnn_ep.provider.fault_folder import dump_failed_build
+
+    dump_failed_build(connection, graph, label)

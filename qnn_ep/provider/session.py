@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +13,18 @@ from qnn_ep.backend.executable import Executable
 from qnn_ep.backend.library import forward_log
 from qnn_ep.backend.power import Power
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal
+from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import InputError
-from qnn_ep.ir.source import read_graph
+from qnn_ep.ir.source import Value, read_graph
 from qnn_ep.options import Options, parse_options, parse_value
 from qnn_ep.provider import events, run_options
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
-from qnn_ep.provider.dynamic_node import DynamicNode, Specializer
-from qnn_ep.provider.fused_node import FusedNode
+from qnn_ep.provider.dynamic_node import DynamicNode
+from qnn_ep.provider.fused_node import FusedNode, Status
+from qnn_ep.provider.placement import least_status, where_it_runs
 from qnn_ep.provider.planning import Planning
+from qnn_ep.provider.weights import spilled_constants
 from qnn_ep.saver import recording
 
 if TYPE_CHECKING:
@@ -49,6 +52,7 @@ class Session:
         self.connection = Connection(self.options, config.options)
         self.plans: list[Plan] = []
         self.nodes: list[FusedNode] = []
+        self._constants: dict[str, Mapping[str, Value]] = {}  # From `claim` to `compile`.
         self._planning = Planning(self.connection, config)
         self._power = Power(self.connection.backend)
         self._writer = self._context_writer() if config.writes_context else None
@@ -69,10 +73,19 @@ class Session:
         graph = read_graph(raw_graph)
         plan = self._planning.plan(graph)
         self.plans.append(plan)
+        for partition in plan.partitions:
+            if not partition.is_dynamic and self._will_be_checked(partition):
+                self._constants[partition.name] = spilled_constants(graph, partition)
         if not plan.partitions:
             self._finish_graph()
         position = {node: index for index, node in enumerate(graph.nodes)}
         return [([position[node] for node in p.nodes], p.is_dynamic) for p in plan.partitions]
+
+    def _will_be_checked(self, partition: Partition) -> bool:
+        mode = self._planning.verify_mode(partition)
+        return mode == "always" or (
+            mode == "first" and partition.variants[0].verdict != Status.PASSED
+        )
 
     def compile(
         self, signatures: Sequence[tuple[str, Sequence[str], Sequence[str]]]
@@ -94,21 +107,11 @@ class Session:
     def _fused_node(
         self, partition: Partition, inputs: Sequence[str], outputs: Sequence[str]
     ) -> FusedNode:
-        debug, is_htp = self.options.debug, self.connection.backend.target.is_htp
-        checks = _native.Checks(
-            int32_range=True, saturation=is_htp, half_range=debug and is_htp, quiet_log=debug
+        constants = self._constants.pop(partition.name, {})
+        arguments = self._planning, self.plans[-1].graph, partition, (inputs, outputs), constants
+        return (
+            DynamicNode(self.monitor, *arguments) if partition.is_dynamic else FusedNode(*arguments)
         )
-        arguments = partition, inputs, outputs, checks, self.connection.route
-        if not partition.is_dynamic:
-            return FusedNode(*arguments)
-        specializer = Specializer(
-            self.plans[-1].graph,
-            self._planning.plan_variant,
-            self.monitor,
-            self.options.max_shape_variants,
-            self.config.allows_cpu,
-        )
-        return DynamicNode(specializer, *arguments)
 
     def _finish_graph(self) -> None:
         self._write_profile()
@@ -118,10 +121,15 @@ class Session:
             events.opened(self)
 
     def refusals(self) -> list[Refusal]:
-        """The nodes left to the CPU provider, in the main graph and its subgraphs."""
+        """The nodes on the CPU provider, in all graphs. For some shapes only is enough."""
         # A graph is planned again once ONNX Runtime has expanded function ops; the last plan holds.
         last = {(plan.graph.name, plan.graph.outputs): plan for plan in self.plans}
-        return [refusal for plan in last.values() for refusal in plan.refusals]
+        planned = [refusal for plan in last.values() for refusal in plan.refusals]
+        return planned + [refusal for node in self.nodes for refusal in where_it_runs(node)[1]]
+
+    def repairs(self) -> list[Repair]:
+        planned = {str(repair): repair for plan in self.plans for repair in plan.repairs}
+        return [*planned.values(), *(repair for node in self.nodes for repair in node.repairs)]
 
     def state(self) -> events.SessionState:
         backend, path = self.connection.backend, self.plans[-1].graph.model_path
@@ -135,15 +143,18 @@ class Session:
             backend.target.soc,
             tuple(
                 events.PartitionState(
-                    node.partition.name,
-                    tuple(member.label for member in node.partition.nodes),
+                    partition.name,
+                    tuple(member.label for member in partition.nodes),
                     node.partition.is_dynamic,
-                    len(node.variants),
+                    len(node.specializations),
+                    least_status(node),
                 )
                 for node in self.nodes
+                for partition in where_it_runs(node)[0]
             ),
             {refusal.node.label: refusal.reason for refusal in self.refusals()},
             self.monitor.runs,
+            tuple(map(str, self.repairs())),
         )
 
     def _executables(self) -> list[Executable]:
@@ -196,5 +207,5 @@ class Session:
         while self.nodes:
             self.nodes.pop().close()
         self.plans = [plan.without_variants() for plan in self.plans]
-        del self._planning, self._power, self._writer
+        del self._planning, self._power, self._writer, self._constants
         self.connection.close()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 
 from qnn_ep.errors import QnnWarning
 from qnn_ep.provider.config import SessionConfig
@@ -57,3 +59,19 @@ def report(error: BaseException) -> None:
     traceback.clear_frames(error.__traceback__)
     if (watch := _current()) and watch.error is None:
         watch.error = error
+    elif not watch and not isinstance(error, Exception) and (caller := sys._getframe().f_back):
+        _raise_on_leaving(caller, error)
+
+
+def _raise_on_leaving(caller: FrameType, error: BaseException) -> None:
+    """ONNX Runtime turns Ctrl-C into an ordinary exception, which a server's loop would swallow.
+
+    An exception from a profile function takes the place of the one that is leaving a frame. Python
+    then removes the function.
+    """
+
+    def watch_frames(frame: FrameType, event: str, argument: object) -> None:
+        if frame is caller:
+            raise error
+
+    sys.setprofile(watch_frames)

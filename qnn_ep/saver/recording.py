@@ -132,7 +132,7 @@ def _choose_destination(saver_dir: Path | None) -> Destination | None:
     return _destination_at(folder, computes=mode != "dry", until_exit=True)
 
 
-def _is_recorder(library: Path | None) -> bool:
+def is_recorder(library: Path | None) -> bool:
     return library is not None and library.name == native.recorder_path().name
 
 
@@ -140,7 +140,7 @@ def recorded_provider(
     backend_library: Path | None, *, saver_dir: Path | None, options: Mapping[str, str]
 ) -> Recording | None:
     """The recording of a session that is being created, or None."""
-    if _is_recorder(backend_library):
+    if is_recorder(backend_library):
         return None
     with lock:
         destination = _choose_destination(saver_dir)
@@ -170,7 +170,7 @@ def late_provider(
 
     `own` is the recording that it was created with, and `late` the last answer of this function.
     """
-    if backend_library is None or _is_recorder(backend_library) or (own and not own.computes):
+    if backend_library is None or is_recorder(backend_library) or (own and not own.computes):
         return None
     with lock:
         blocks = [block for block in _blocks if block.computes and not block.is_inherited]

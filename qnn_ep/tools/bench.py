@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import math
-import re
 import time
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
 
+from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.api import provider_of
+from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.partition.plan import RefusedAt
-from qnn_ep.errors import InputError
+from qnn_ep.compiler.partition.remedies import Repair, as_entry
+from qnn_ep.errors import BackendError, InputError, QnnWarning
 from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.ir.tensor import HALF_MAX, Array
 from qnn_ep.options import parse_options
 from qnn_ep.tools.layers import Piece, cut_into_pieces
 from qnn_ep.tools.onnx_graph import switch_names
 from qnn_ep.tools.placement import Placed, Placement
-from qnn_ep.tools.subject import Feed, Subject, is_from_onnxruntime
+from qnn_ep.tools.subject import Feed, Subject
 from qnn_ep.tools.trial import timed_run
 
 _KEEP_ON_NPU = {"keep_small_partitions": True, "offload_graph_io_quantization": False}
@@ -46,7 +50,7 @@ class Bench:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         with subject.progress(f"Running {subject.name}"):
-            session = subject.open()
+            session = subject.open(None, verify="off")
             self.graph = graph = subject.graph
             if not provider_of(session).connection.computes:
                 raise NotComparable("there is nothing to compare: a Saver computes no results")
@@ -58,7 +62,13 @@ class Bench:
             self._seeded = graph.exposing(()) if graph.seed_random_nodes() else None
             if self._seeded:
                 session = subject.experiment(self._seeded)
-            self.outputs = timed_run(session, self.feed)[0]
+            self.crash, names = "", [output.name for output in session.get_outputs()]
+            try:
+                self.outputs = timed_run(session, self.feed)[0]
+            except BackendError as error:
+                if not isinstance(error.__cause__, BackendDied | CallError):
+                    raise
+                self.crash = str(error.__cause__)
             self.placement = Placement(session, graph)
             del session
         self.pieces = cut_into_pieces(graph, self.placement)
@@ -69,10 +79,12 @@ class Bench:
                 *filter(graph.from_shapes.__contains__, sizes),
             ]
             self.exact = self.feed | timed_run(subject.on_cpu(graph.exposing(kept)), self.feed)[0]
+        if self.crash:
+            self.outputs = {n: np.zeros_like(self.exact[n]) for n in names if n in self.exact}
         self.outputs = {name: y for name, y in self.outputs.items() if y.dtype.kind in "biuf"}
         if not self.outputs:
             raise NotComparable("the model has no numeric tensor among its outputs to compare")
-        self.sqnr_db = self.worst(self.outputs)
+        self.sqnr_db = -math.inf if self.crash else self.worst(self.outputs)
 
     def worst(self, results: Mapping[str, Array]) -> float:
         return min(sqnr(self.exact[name], results[name]) for name in self.outputs)
@@ -155,8 +167,7 @@ class Bench:
         given = self.subject.options.get("cpu_nodes", "")
         text = ",".join(map(str, given)) if isinstance(given, list | tuple) else given
         nodes = [*(p for piece in pieces for p in piece.placed if p.partition), *others]
-        # The option splits at commas and strips spaces, so a wildcard stands in for them.
-        added = (re.sub(r",|^\s|\s$", "*", placed.node.label) for placed in nodes)
+        added = (as_entry(placed.node.label) for placed in nodes)
         return tuple(dict.fromkeys((*parse_options({"cpu_nodes": text}).cpu_nodes, *added)))
 
     def without(self, pieces: Collection[Piece]) -> float:
@@ -166,4 +177,21 @@ class Bench:
         session = self.subject.experiment(
             self._seeded, cpu_nodes=self.cpu_nodes(pieces, small), keep_small_partitions=True
         )
-        return self.worst(timed_run(session, self.feed)[0])
+        try:
+            return self.worst(timed_run(session, self.feed)[0])
+        except BackendError:
+            return -math.inf
+
+    def self_check(self, fault_dir: Path | None) -> tuple[list[Repair], list[Path]]:
+        """What the self-check finds in the model as it is, and the dumps that it leaves."""
+        folder = fault_dir or self.subject.options.get("fault_dir")
+        with warnings.catch_warnings(action="ignore", category=QnnWarning):
+            session = self.subject.experiment(self._seeded, verify="first", fault_dir=folder)
+            timed_run(session, self.feed)
+        provider = provider_of(session)
+        return provider.repairs(), provider.connection.fault_dumps
+
+    def pieces_of(self, repairs: Iterable[Repair]) -> list[Piece]:
+        labels = {label for r in repairs for change in r.changes for _, label in change.nodes}
+        on_npu = (piece for piece in self.pieces if piece.partition)
+        return [piece for piece in on_npu if any(p.node.label in labels for p in piece.placed)]

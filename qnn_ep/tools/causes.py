@@ -20,6 +20,9 @@ _FIXES_BY_STAGE = {
     "newer SoC.",
     RefusedAt.FINALIZE: "Try another vtcm_mb or soc_model, or record and reduce it "
     "(docs/saver.md).",
+    RefusedAt.PRECISION: "None is needed: the work is small. An integer position times constant "
+    "frequencies stays on the NPU.",
+    RefusedAt.CHECK: "Set the option that the note names. fault_dir writes a dump to report.",
     RefusedAt.COST: "None is needed; keep_small_partitions=1 moves it to the NPU.",
 }
 _STATIC_SIZE = "Select with a mask and Where, which keep the shape."

@@ -11,6 +11,7 @@ from pathlib import Path
 from onnx.external_data_helper import load_external_data_for_model
 
 from qnn_ep._util.files import atomic_write
+from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep._util.text import count
 from qnn_ep.errors import BackendError
 from qnn_ep.ir.tensor import HALF_MAX
@@ -20,9 +21,9 @@ from qnn_ep.tools.bench import Alone, Bench
 from qnn_ep.tools.culprits import GOOD, Verdict, find_culprits
 from qnn_ep.tools.layers import Piece
 from qnn_ep.tools.quantization import QuantizationLoss, quantization_loss
-from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject, is_from_onnxruntime
+from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject
 from qnn_ep.tools.trial import deviations
-from qnn_ep.tools.wording import Result, decibels, quoted, table
+from qnn_ep.tools.wording import USELESS, USELESS_DB, Result, decibels, quoted, table
 
 _CULPRITS_SHOWN, _LAYERS_SHOWN, _OUTPUTS_SHOWN = 8, 5, 4
 _LONGEST_FIX = 400
@@ -75,6 +76,8 @@ class Comparison(Result):
     def _lines(self, everything: bool) -> Iterator[str]:
         where = f"QNN {self.backend.upper()}" + (f" ({self.soc})" if self.soc else "")
         yield f"{self.model} on {where}: {decibels(self.sqnr_db, ' dB')} against the CPU provider"
+        if self.sqnr_db < USELESS_DB:
+            yield USELESS
         if self.culprits:
             yield from self._culprit_lines(everything)
         if self.suspects:
@@ -109,8 +112,11 @@ class Comparison(Result):
                 f"{beyond[0].peak:.3g}, beyond half precision ({HALF_MAX:.0f}).{remark}"
             )
         yield from (f"Note: {note}" for note in self.notes)
-        if self.files:
-            yield f"Wrote {' and '.join(self.files)}"
+        if models := [file for file in self.files if not file.endswith(".c")]:
+            yield f"Wrote {' and '.join(models)}"
+        yield from (
+            f"Wrote {file}, which shows the fault" for file in self.files if file.endswith(".c")
+        )
 
     def _culprit_lines(self, everything: bool) -> Iterator[str]:
         first, others = self.culprits[0], len(self.culprits) - 1
@@ -193,8 +199,17 @@ def compare_subject(
         alone = _each_alone(bench, on_npu, notes)
     with subject.progress("Following each layer's error to the outputs"):
         effects = _effects(bench, alone, notes)
+    folder = None if out is None else Path(out).expanduser()
+    with subject.progress("Running the self-check"):
+        repairs, dumps = bench.self_check(folder)
+    notes += (f"The self-check finds this: {repair}" for repair in repairs)
+    if bench.crash:
+        notes.insert(0, f"There are no outputs to measure, because {bench.crash}.")
     with subject.progress("Confirming on the real model"):
-        verdict = find_culprits(bench, alone, effects, exposed_db) if on_npu else Verdict()
+        repaired = bench.pieces_of(repairs)
+        verdict = (
+            find_culprits(bench, alone, effects, exposed_db, repaired) if on_npu else Verdict()
+        )
     if bench.misshapen:
         notes.insert(0, _shape_note(bench, accumulated))
     if not on_npu:
@@ -204,7 +219,8 @@ def compare_subject(
         piece: _describe(bench, piece, accumulated, alone.get(piece), effects, loss)
         for piece in bench.pieces
     }
-    files = _write(bench, verdict, Path(out).expanduser()) if out is not None else ()
+    files = _write(bench, verdict, folder) if folder else ()
+    files += tuple(str(dump / "saver_output.c") for dump in dumps)
     if out is not None and not files:
         notes.append(f"There is no culprit to write to '{out}'.")
     outputs = deviations({name: bench.exact[name] for name in bench.outputs}, bench.outputs)

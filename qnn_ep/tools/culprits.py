@@ -42,6 +42,26 @@ def find_culprits(
     alone: Mapping[Piece, Alone],
     effects: Mapping[Piece, float],
     exposed_db: float | None,
+    repaired: Sequence[Piece],
+) -> Verdict:
+    """`repaired` has the layers that the self-check's search has found."""
+    if not repaired:
+        return _by_own_errors(bench, alone, effects, exposed_db)
+    gained = bench.without(repaired)
+    own = _by_own_errors(bench, alone, effects, exposed_db, searches=False)
+    if own.confirmed and own.sqnr_db is not None and own.sqnr_db > min(gained, GOOD) - _GAIN:
+        return own
+    others = [piece for piece in own.unconfirmed if piece not in repaired]
+    return Verdict(_overflow_first(bench, list(repaired)), gained, others, repaired)
+
+
+def _by_own_errors(
+    bench: Bench,
+    alone: Mapping[Piece, Alone],
+    effects: Mapping[Piece, float],
+    exposed_db: float | None,
+    *,
+    searches: bool = True,
 ) -> Verdict:
     real = bounded(bench.sqnr_db)
     # A difference of one step is a tie that was rounded the other way.
@@ -85,6 +105,8 @@ def find_culprits(
         others = [piece for piece in wrong if piece not in confirmed]
         notes = list(dict.fromkeys(pairs[piece][1] for piece in confirmed))
         return Verdict(confirmed, gained, others, (pairs[confirmed[0]][0], confirmed[0]), notes)
+    if not searches:
+        return Verdict(unconfirmed=wrong)
     return _search(bench, real + min((promised - real) / 2, _NEAR), wrong)
 
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnxruntime as ort
 
+from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep._util.text import count
 from qnn_ep.api import provider_of
-from qnn_ep.errors import InputError
+from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir.tensor import Shape
 from qnn_ep.tools.arithmetic import QUANTIZATION, arithmetic
 from qnn_ep.tools.causes import Cause, group_causes, root_causes
 from qnn_ep.tools.placement import Placed, Placement
-from qnn_ep.tools.subject import InputSource, ModelSource, Subject, is_from_onnxruntime
+from qnn_ep.tools.subject import InputSource, ModelSource, Subject
 from qnn_ep.tools.traps import Trap, find_traps
 from qnn_ep.tools.wording import Result, percent, quoted, table
 
@@ -139,8 +141,15 @@ def explain_subject(subject: Subject) -> tuple[Explanation, Placement]:
     """The nodes of both results are in the same order."""
     with subject.progress(f"Compiling {subject.name}"):
         session = subject.open()
-    shapes, notes = _meet_shapes(subject, session)
-    placement = Placement(session, subject.graph)
+    provider = provider_of(session)
+    # Seeded values may overflow where real ones do not, so what they show is only told as a note.
+    is_seeded = subject.given is None and not any(n.partition.is_dynamic for n in provider.nodes)
+    planned = Placement(session, subject.graph) if is_seeded else None
+    with warnings.catch_warnings(action="ignore", category=QnnWarning):
+        shapes, notes = _meet_shapes(subject, session)
+    placement = planned or Placement(session, subject.graph)
+    for repair in (repair for node in provider.nodes for repair in node.repairs if planned):
+        notes.append(f"On seeded inputs, {repair}. With --inputs, the table shows repairs too.")
     del session
 
     def shape_of(name: str) -> Shape:
@@ -209,7 +218,7 @@ def _describe(placed: Placed, share: float, root: Placed | None) -> ExplainedNod
 def _meet_shapes(
     subject: Subject, session: ort.InferenceSession
 ) -> tuple[dict[str, Shape], list[str]]:
-    """Run a dynamic model, which compiles its partitions. Returns the shapes seen, and notes."""
+    """Run the model, which compiles and checks its partitions. Returns the shapes seen, and notes."""
     provider = provider_of(session)
     unknown = [
         name
@@ -219,8 +228,9 @@ def _meet_shapes(
     ]
     shapes: dict[str, Shape] = {}
     is_given = subject.given is not None or bool(subject.dims)
-    is_dynamic = any(fused.partition.is_dynamic for fused in provider.nodes)
-    if not (is_given or unknown or is_dynamic):
+    is_checked = provider.connection.computes and provider.options.verify_mode != "off"
+    must_run = any(is_checked or fused.partition.is_dynamic for fused in provider.nodes)
+    if not (is_given or unknown or must_run):
         return shapes, []
     try:
         feed = subject.feed(session)
@@ -230,15 +240,15 @@ def _meet_shapes(
                 model, names = subject.graph.measuring(unknown)
                 sizes = subject.on_cpu(model).run(names, feed)
             shapes |= {x: tuple(s.tolist()) for x, s in zip(unknown, sizes, strict=True)}
-        if is_dynamic:
-            with subject.progress("Running it once, which compiles for those shapes"):
+        if must_run:
+            with subject.progress("Running it once, to compile and to check it"):
                 session.run(None, feed)
     except Exception as error:
         if not (is_from_onnxruntime(error) or (isinstance(error, InputError) and not is_given)):
             raise
         # Placement is worth having even so.
         return shapes, [
-            "The model did not run, so shares are rough and dynamic partitions untried; give "
+            "The model did not run, so shares are rough and partitions untried; give "
             f"--inputs that suit it. {' '.join(str(error).split())}"
         ]
     return shapes, []

@@ -5,16 +5,16 @@ from __future__ import annotations
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnxruntime as ort
 
 from qnn_ep.api import provider_of
-from qnn_ep.compiler.partition.plan import Refusal, RefusedAt, unoptimized_note
+from qnn_ep.compiler.partition.plan import Refusal, unoptimized_note
 from qnn_ep.ir import chips
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceNode, Value
+from qnn_ep.provider.placement import where_it_runs
 from qnn_ep.tools.arithmetic import weight_class
 from qnn_ep.tools.onnx_graph import OnnxGraph, OnnxNode
 
@@ -52,20 +52,17 @@ class Placement:
         self.units: list[tuple[SourceNode, ...]] = []
         self.qnn_ops: defaultdict[str, list[str]] = defaultdict(list)  # By the origin's label.
         self.trace: list[Firing] = []
-        self.notes: list[str] = []
+        self.notes = [f"{repair}." for repair in provider.repairs()]
         for fused in provider.nodes:
-            partition = fused.partition
-            if late := next(iter(fused.fallbacks.values()), None):
-                refusals |= _refused_late(partition.nodes, late)
-                continue
-            partitions |= dict.fromkeys(partition.nodes, partition.name)
-            self.units += partition.units
-            if partition.is_dynamic:
-                self.dynamic.add(partition.name)
+            for partition in where_it_runs(fused)[0]:
+                partitions |= dict.fromkeys(partition.nodes, partition.name)
+                self.units += partition.units
+                if partition.is_dynamic:
+                    self.dynamic.add(partition.name)
             for variant in fused.variants:
                 self.trace += variant.trace
                 if variant.unoptimized_because:
-                    self.notes.append(f"{unoptimized_note(partition, variant)}.")
+                    self.notes.append(f"{unoptimized_note(fused.partition, variant)}.")
             for built in filter(None, (variant.executable for variant in fused.variants)):
                 for op in built.ops:
                     self.qnn_ops[op.origin[0] if op.origin else ""].append(op.type)
@@ -124,20 +121,3 @@ class Placement:
         # Sibling subgraphs may use the same names, which can look like a cycle.
         ordered += [index for index, count in enumerate(waiting) if count]
         return [nodes[index] for index in ordered]
-
-
-def _refused_late(
-    nodes: Iterable[SourceNode], refusals: Iterable[Refusal]
-) -> dict[SourceNode, Refusal]:
-    """A partition that could not be compiled for the shapes of a run went to the CPU whole."""
-    own = {node.label: node for node in nodes}
-    found = {
-        own[r.node.label]: Refusal(
-            own[r.node.label], r.stage, r.reason, own.get(r.cause.label) if r.cause else None
-        )
-        for r in refusals
-        if r.node.label in own
-    }
-    root = next((node for node, refusal in found.items() if refusal.cause is None), None)
-    reason = "its partition cannot be compiled for these shapes"
-    return {n: found.get(n) or Refusal(n, RefusedAt.FOLLOWS, reason, root) for n in own.values()}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from qnn_ep._util.files import check_readable
+from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.errors import InputError
 from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.ir.tensor import Array
@@ -13,7 +14,7 @@ from qnn_ep.tools.bench import Bench
 from qnn_ep.tools.culprits import GOOD, bounded
 from qnn_ep.tools.inputs import fit_inputs, input_specs
 from qnn_ep.tools.layers import Piece
-from qnn_ep.tools.subject import Subject, is_from_onnxruntime
+from qnn_ep.tools.subject import Subject
 from qnn_ep.tools.trial import timed_run
 
 _WORST = 5

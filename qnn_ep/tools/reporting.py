@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from qnn_ep import _native
 from qnn_ep._util.files import atomic_write
+from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep._util.resources import installed
 from qnn_ep.errors import BackendError, InputError
 from qnn_ep.tools.bench import NotComparable
@@ -17,7 +18,7 @@ from qnn_ep.tools.comparison import Comparison, compare_subject
 from qnn_ep.tools.explanation import Explanation, explain_subject
 from qnn_ep.tools.picture import draw
 from qnn_ep.tools.profiling import Profile, profile_subject
-from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject, is_from_onnxruntime
+from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject
 from qnn_ep.tools.wording import Result
 
 T = TypeVar("T")

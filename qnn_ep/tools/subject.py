@@ -31,13 +31,8 @@ _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 # These write files, name the whole model's inputs, or stop a run at the values being measured.
 _NOT_FOR_EXPERIMENTS = (
     "debug", "dump_json_qnn_graph", "precompile_shapes", "profiling_file_path", "profiling_level",
-    "saver_dir",
+    "saver_dir", "fault_dir",
 )  # fmt: skip
-
-
-def is_from_onnxruntime(error: Exception) -> bool:
-    """Its exceptions have no base of their own."""
-    return type(error).__module__.startswith("onnxruntime")
 
 
 class Subject:
@@ -100,8 +95,10 @@ class Subject:
         return api.session(model or self.source, settings, **{**self.options, **changes})
 
     def experiment(self, model: bytes | None = None, /, **changes: object) -> ort.InferenceSession:
-        """A session that the user did not ask for, and that leaves nothing behind."""
-        return self.open(model, **{**dict.fromkeys(_NOT_FOR_EXPERIMENTS), **changes})
+        """A session that the user did not ask for. It leaves and repairs nothing."""
+        return self.open(
+            model, **{**dict.fromkeys(_NOT_FOR_EXPERIMENTS), "verify": "off", **changes}
+        )
 
     def on_cpu(self, model: bytes | None = None) -> ort.InferenceSession:
         return cpu_session(model or self.source, self._config(model))

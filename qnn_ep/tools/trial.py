@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from qnn_ep.api import provider_of
+from qnn_ep.api import provider_of, run
 from qnn_ep.compiler.partition.plan import Refusal
 from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.ir.tensor import Array
+from qnn_ep.provider.placement import where_it_runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class PlacementCounts:
     partitions: int
     backend_nodes: int
     refusals: tuple[Refusal, ...]
+    repairs: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,19 +35,20 @@ class Deviation:
 def placement_of(session: Any) -> PlacementCounts:
     """For a session that `qnn_ep.session` opened."""
     provider = provider_of(session)
-    partitions = [node.partition for node in provider.nodes]
+    partitions = [partition for node in provider.nodes for partition in where_it_runs(node)[0]]
     return PlacementCounts(
         provider.connection.backend.library.kind,
         len(partitions),
         sum(len(partition.nodes) for partition in partitions),
         tuple(provider.refusals()),
+        tuple(map(str, provider.repairs())),
     )
 
 
 def timed_run(session: Any, feed: Mapping[str, Array]) -> tuple[dict[str, Array], float]:
     """The tensor outputs by name, and the seconds taken."""
     start = time.perf_counter()
-    results = session.run(None, dict(feed))
+    results = run(session, feed)
     seconds = time.perf_counter() - start
     named = zip(session.get_outputs(), results, strict=True)
     return {info.name: y for info, y in named if isinstance(y, np.ndarray)}, seconds

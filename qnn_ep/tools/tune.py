@@ -83,7 +83,7 @@ def tune(
         given = parse_options(options)
     soc = _soc_with_estimates(given.soc_model)
     fixed = {key: value for key, value in options.items() if key not in _NOT_FOR_TRIALS}
-    fixed |= {"soc_model": soc, "profiling_level": "basic"}
+    fixed |= {"soc_model": soc, "profiling_level": "basic", "verify": "off", "worker_process": 0}
     won: dict[str, str] = {}
     tried = []
     with _Child(_Job(model, feed, session_options)) as child:

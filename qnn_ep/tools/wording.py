@@ -10,6 +10,9 @@ from typing import Any
 
 from qnn_ep._util.text import printable, some
 
+USELESS_DB = 10.0
+USELESS = "This result is useless: its error is a third of the signal, or more."
+
 
 class Result(ABC):
     def as_dict(self) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from support import Model, check, normal, plan_of, python, qnn_ops
 
 import qnn_ep
 from qnn_ep.api import provider_of
-from qnn_ep.backend.binary import LoadedExecutable
 
 
 def model(seed=0, alpha=0.5, shape=None):
@@ -16,8 +15,8 @@ def model(seed=0, alpha=0.5, shape=None):
 
 
 def was_cached(session):
-    variants = [variant for node in provider_of(session).nodes for variant in node.variants]
-    return all(isinstance(variant.executable, LoadedExecutable) for variant in variants)
+    """A planner is made only when there is something to compile."""
+    return "_planner" not in vars(provider_of(session)._planning)
 
 
 def test_a_second_session_loads_the_same_plan(tmp_path, backend):

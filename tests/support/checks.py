@@ -11,6 +11,9 @@ from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of
 from qnn_ep.saver import recording
 
+UNCHECKED = {"verify": "off", "worker_process": False}
+default_options = {}  # See tests/compiler/conftest.py.
+
 
 def open_session(model, *, allow_cpu=False, optimize=False, config=None, **options):
     """ONNX Runtime's own rewrites are off unless `optimize`, so the provider sees every node."""
@@ -24,7 +27,7 @@ def open_session(model, *, allow_cpu=False, optimize=False, config=None, **optio
     for key, value in (config or {}).items():
         session_options.add_session_config_entry(key, str(value))
     source = model.bytes() if hasattr(model, "feed") else model
-    return qnn_ep.session(source, session_options, **options)
+    return qnn_ep.session(source, session_options, **{**default_options, **options})
 
 
 def reference(model, feed=None):

@@ -55,9 +55,10 @@ class Fault(NamedTuple):
         path.write_bytes(pickle.dumps(self))
         code = """
             import pickle, sys
+            from support.checks import UNCHECKED
             fault = pickle.load(open(sys.argv[1], "rb"))
             print("loaded", flush=True)
-            fault.assert_right(disable_quirks=fault.workaround)
+            fault.assert_right(disable_quirks=fault.workaround, **UNCHECKED)
         """
         with pytest.raises(AssertionError, match=r"(?s)exit -|loaded.*(Assertion|Backend)Error"):
             python(code, path)

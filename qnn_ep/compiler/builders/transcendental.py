@@ -5,11 +5,16 @@ The formulas avoid overflow and cancellation, since they must hold in half preci
 
 from __future__ import annotations
 
+import functools
 import math
 
+import numpy as np
+
 from qnn_ep.compiler.builders.elementwise import one_to_one
-from qnn_ep.compiler.toolkit import Emitter, Op, Tensor, builder
+from qnn_ep.compiler.toolkit import Const, Emitter, Op, Tensor, builder, require
 from qnn_ep.compiler.toolkit.calc import Calc, fit
+from qnn_ep.ir.source import FUSED
+from qnn_ep.ir.tensor import INT32
 
 _ERF_IS_ONE = 4.0  # From here on, to within float32's rounding.
 # Below this, a series is more precise than the logarithm of a number near 1.
@@ -111,3 +116,31 @@ def atanh(b: Emitter, x: Tensor) -> Tensor:
 def _series_where_small(c: Calc, x: Tensor, odd_terms: tuple[float, ...], other: Tensor) -> Tensor:
     square = c.mul(x, x)
     return c.where(c.less(square, _SMALL**2), c.mul(x, c.polynomial(square, odd_terms)), other)
+
+
+# A turn, in fixed point. Four products of a byte and half a turn add up within 32 bits.
+_TURN = 1 << 22
+
+
+@builder("Phase", domain=FUSED)
+def phase(b: Emitter, positions: Tensor, frequencies: Const, *, factor: float, op: str) -> Tensor:
+    """Integer positions times frequencies, less whole turns. Each byte has its own frequency."""
+    c, dtype = Calc(b), frequencies.dtype
+    with np.errstate(divide="ignore"):
+        radians = factor * frequencies.astype(np.float64) ** (-1 if op == "Div" else 1)
+    require(np.isfinite(radians).all(), "a frequency is not finite")
+    if not b.target.is_htp or positions.is_constant:
+        return c.mul(b.cast(positions, dtype), b.constant(radians, dtype))
+    rest, terms = b.cast(positions, INT32), []
+    for place in range(4):
+        turns = radians / math.tau * 256**place
+        steps = b.constant(np.rint((turns - np.rint(turns)) * _TURN), INT32)
+        if place == 3:
+            terms.append(c.mul(rest, steps))  # What is left has the sign.
+        else:
+            terms.append(c.mul(byte := c.mod(rest, 256), steps))
+            rest = c.div(c.sub(rest, byte), 256)
+    total = c.mod(c.add(functools.reduce(c.add, terms), _TURN // 2), _TURN)
+    # From 2^22 steps to 2^12, which half precision holds exactly about zero.
+    coarse = c.sub(c.div(c.add(total, 1 << 9), 1 << 10), 1 << 11)
+    return c.mul(b.cast(coarse, dtype), math.tau / (1 << 12))

@@ -38,7 +38,7 @@ _MASK_INPUTS = {
 def mask_operand(match: Match) -> list[SourceNode] | None:
     graph, node = match.graph, match.root
     floats = [name for name in dict.fromkeys(node.reads) if _is_float_constant(graph, name)]
-    if not floats or not (_is_absorbed(graph, node) or _pads_a_max_pool(graph, node)):
+    if not floats or not (is_absorbed(graph, node) or _pads_a_max_pool(graph, node)):
         return None
     return _with_saturated(node, [name for name in floats if _is_mask(graph.constant(name))])
 
@@ -67,7 +67,7 @@ def mask_comparison(match: Match) -> list[SourceNode] | None:
 @fusion(OnnxPattern("ConstantOfShape", ...))
 def mask_fill(match: Match) -> list[SourceNode] | None:
     node = match.root
-    if not _is_mask(node.attributes.get("value")) or not _is_absorbed(match.graph, node):
+    if not _is_mask(node.attributes.get("value")) or not is_absorbed(match.graph, node):
         return None
     raw = f"{node.outputs[0]} unsaturated"
     return [replace(node, outputs=(raw,)), SourceNode("Saturate", (raw,), node.outputs, {}, FUSED)]
@@ -76,7 +76,7 @@ def mask_fill(match: Match) -> list[SourceNode] | None:
 @fusion(OnnxPattern("Mul", "x", "mask"))
 def mask_product(match: Match) -> list[SourceNode] | None:
     graph = match.graph
-    if not _is_float_constant(graph, match["mask"]) or not _is_absorbed(graph, match.root):
+    if not _is_float_constant(graph, match["mask"]) or not is_absorbed(graph, match.root):
         return None
     if not _is_mask(match.constant("mask")):
         return None
@@ -106,7 +106,7 @@ def _is_mask(constant: Array | None) -> bool:
     return bool(np.abs(huge).min() >= MASK_INFINITY or huge.min() == huge.max() < 0)
 
 
-def _is_absorbed(graph: SourceGraph, origin: SourceNode) -> bool:
+def is_absorbed(graph: SourceGraph, origin: SourceNode) -> bool:
     """Whether every path from the node ends in an op that treats all huge values alike."""
     pending, seen = [origin], {origin}
     while pending:

@@ -76,6 +76,7 @@ def rms_norm(match: Match) -> list[SourceNode] | None:
     return _normalization(match, centred=False)
 
 
+_TINY_EPSILON = 1e-11  # Its root is still far below half precision's normal numbers.
 _LENGTH = P("ReduceL2", "x", ..., name="length")
 _FLOORED = OneOf(P("Clip", _LENGTH, "epsilon"), P("Max", _LENGTH, "epsilon"))
 
@@ -84,9 +85,27 @@ _FLOORED = OneOf(P("Clip", _LENGTH, "epsilon"), P("Max", _LENGTH, "epsilon"))
 def l2_norm(match: Match) -> list[SourceNode] | None:
     """PyTorch's `normalize`. Its floor only keeps zero from being divided by zero."""
     axes, epsilon = _reduced_axes(match, "length"), match.number("epsilon", beside="x")
-    if axes is None or len(axes) > 1 or epsilon is None or not 0 < epsilon <= 1e-11:
+    if axes is None or len(axes) > 1 or epsilon is None or not 0 < epsilon <= _TINY_EPSILON:
         return None
     if "shape" in match and not _is_shape_of_x(match):
+        return None
+    return [SourceNode("LpNormalization", (match["x"],), match.root.outputs, {"axis": axes[0]})]
+
+
+_SQUARES = OneOf(
+    P("ReduceSum", OneOf(P("Mul", "x", "x"), P("Pow", "x", 2.0)), ..., name="length"),
+    P("ReduceSumSquare", "x", ..., name="length"),
+)
+_ROOT = P("Sqrt", OneOf(P("Max", _SQUARES, "epsilon"), P("Clip", _SQUARES, "epsilon")))
+
+
+@fusion(P("Mul", "x", OneOf(P("Reciprocal", _ROOT), P("Div", 1.0, _ROOT))), P("Div", "x", _ROOT))
+def tensorflow_l2_norm(match: Match) -> list[SourceNode] | None:
+    """TensorFlow's `l2_normalize`, whose floor is under the root."""
+    axes, epsilon = _reduced_axes(match, "length"), match.number("epsilon", beside="x")
+    if axes is None or len(axes) > 1 or epsilon is None or not 0 < epsilon <= _TINY_EPSILON:
+        return None
+    if not match.is_float_of_full_rank("x"):
         return None
     return [SourceNode("LpNormalization", (match["x"],), match.root.outputs, {"axis": axes[0]})]
 

@@ -17,8 +17,8 @@ def find_culprits(
     error: BuildError,
     attempt: Callable[[Sequence[Lowered]], BuildError | None],
     deadline: float,
-) -> dict[Lowered, str]:
-    """The units to leave to the CPU, each with the reason.
+) -> tuple[dict[Lowered, str], bool]:
+    """The units at fault, each with the reason, and whether the search was complete.
 
     `attempt` compiles some of the units. At the `deadline`, on `time.monotonic`'s clock, every
     unit that has not been cleared is blamed.
@@ -35,15 +35,15 @@ def find_culprits(
     found = minimize(named or group, fails, Budget(seconds=deadline - time.monotonic()))
     if not found.complete:
         reason = f"it is among the nodes that finalize_search_seconds left unsearched: {last}"
-        return dict.fromkeys(found.items, reason)
+        return dict.fromkeys(found.items, reason), False
     culprits = dict.fromkeys(found.items, str(last))
-    for twins in _repeats(group, found.items):
+    for twins in repeats(group, found.items):
         if time.monotonic() < deadline and fails(twins):
             culprits |= dict.fromkeys(twins, str(last))
-    return culprits
+    return culprits, True
 
 
-def _repeats(group: Sequence[Lowered], units: Sequence[Lowered]) -> list[list[Lowered]]:
+def repeats(group: Sequence[Lowered], units: Sequence[Lowered]) -> list[list[Lowered]]:
     """The other places with the same ops at the same distances, as in a model's other layers."""
     kinds = [_kind(item) for item in group]
     places = [group.index(item) for item in units]

@@ -5,29 +5,38 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.executable import BuildError
+from qnn_ep.backend.status import BackendDied
 from qnn_ep.compiler.partition.assemble import join, make_variant, unportable_values
 from qnn_ep.compiler.partition.cost import not_worth_crossing
 from qnn_ep.compiler.partition.lowering import Lowered, Lowering
 from qnn_ep.compiler.partition.partition import connected_pieces, form_groups
 from qnn_ep.compiler.partition.plan import Partition, RefusedAt
+from qnn_ep.compiler.partition.remedies import Change, Remedy, Repair
 from qnn_ep.compiler.partition.shape_deciders import deciding_a_shape
 from qnn_ep.compiler.pipeline import chosen_optimizations, prepare
 from qnn_ep.compiler.registry import Builder
+from qnn_ep.errors import Unsupported
+from qnn_ep.ir.graph import Graph
 from qnn_ep.options import Options
 
 
 @dataclass(eq=False)
 class Settings:
     backend: Backend
+    options: Options
     user_builders: Sequence[Builder]
     new_name: Callable[[], str]  # For a partition.
     allow_cpu: bool
     portable: bool  # Other QNN clients must be able to run the graphs.
     keeps_graphs: bool  # Variants hold on to their lowered graph, and so to the weights.
+    # Gets a small graph that the backend fails to build, and the label of its node.
+    on_fault: Callable[[Graph, str], None] | None = None
 
 
 class Grouping:
@@ -48,8 +57,10 @@ class Grouping:
                 return [done[group] for group in groups]
 
     def whole(self) -> tuple[Partition, ...]:
-        partition = self._partition(self._lowering.lowered)
-        return (partition,) if partition else ()
+        while not self._lowering.refusals:
+            if partition := self._partition(self._lowering.lowered):
+                return (partition,)
+        return ()
 
     def _groups(self) -> list[list[Lowered]]:
         lowering, graph, allow_cpu = self._lowering, self._graph, self._settings.allow_cpu
@@ -73,7 +84,7 @@ class Grouping:
 
     def _weighs(self) -> bool:
         """A model that the NPU takes whole is what the user asked for, however small."""
-        if not self._settings.allow_cpu or self._settings.backend.options.keep_small_partitions:
+        if not self._settings.allow_cpu or self._settings.options.keep_small_partitions:
             return False
         has_crossings = any(not refusal.is_offload for refusal in self._lowering.refusals.values())
         return has_crossings or self._graph.is_subgraph
@@ -91,24 +102,51 @@ class Grouping:
             keyed.update(name for item in group for name in item.guessed)
             return replace(partition, is_dynamic=True, keyed=frozenset(keyed))
 
-        options = self._settings.backend.options
+        options = self._settings.options
         plain = replace(options, rewrites=("-all",))
         try:
             try:
                 return self._compiled(partition, group, options)
             except BuildError as error:
+                self._lowering.is_provisional |= _is_hang(error)
                 if not chosen_optimizations(options):
                     raise
                 return self._compiled(partition, group, plain, retried=str(error))
         except BuildError as error:
-            from qnn_ep.compiler.partition.culprits import find_culprits
-
-            self._deadline = self._deadline or time.monotonic() + options.finalize_search_seconds
-            culprits = find_culprits(
-                group, error, lambda g: self._attempt(g, plain), self._deadline
-            )
-            self._lowering.withdraw(culprits, RefusedAt.FINALIZE)
+            self._deal_with(group, error, plain)
             return None
+
+    def _deal_with(self, group: Sequence[Lowered], error: BuildError, options: Options) -> None:
+        """Find the units that keep the group from compiling, and mend or withdraw them."""
+        from qnn_ep.compiler.partition.culprits import find_culprits
+
+        lowering, attempt = self._lowering, partial(self._attempt, options=options)
+        self._deadline = self._deadline or time.monotonic() + options.finalize_search_seconds
+        culprits, is_complete = find_culprits(group, error, attempt, self._deadline)
+        lowering.is_provisional |= not is_complete
+        if is_complete and self._settings.on_fault:
+            self._report(list(culprits), options)
+        # A refusal is the backend's word that it lacks the ops. A crash is a fault, to get around.
+        is_crash = is_complete and isinstance(error.cause, BackendDied)
+        for remedy in (Remedy.BARRIER, Remedy.FLOAT) if is_crash else ():
+            if any(remedy in item.remedies for item in culprits):
+                continue
+            try:
+                forms = {item: lowering.in_other_form(item, remedy) for item in culprits}
+            except Unsupported:
+                continue
+            if attempt(list(forms.values())) is None:
+                lowering.lowered = [forms.get(item, item) for item in lowering.lowered]
+                change = Change.of(remedy, [item.unit.members for item in culprits])
+                lowering.repairs.append(Repair(f"A graph did not compile: {error}", [change]))
+                return
+        lowering.withdraw(culprits, RefusedAt.FINALIZE)
+
+    def _report(self, culprits: Sequence[Lowered], options: Options) -> None:
+        assert self._settings.on_fault
+        with suppress(BuildError):  # Our own rules have turned it down, and not the backend.
+            graph = prepare(join(self._graph, culprits), self._lowering.rewriter, options)
+            self._settings.on_fault(graph, culprits[-1].unit.root.label)
 
     def _compiled(
         self, partition: Partition, group: Sequence[Lowered], options: Options, retried: str = ""
@@ -133,5 +171,10 @@ class Grouping:
             if prepared.outputs:
                 self._settings.backend.compile(prepared, "search")
         except BuildError as error:
+            self._lowering.is_provisional |= _is_hang(error)
             return error.with_traceback(None)
         return None
+
+
+def _is_hang(error: BuildError) -> bool:
+    return isinstance(error.cause, BackendDied) and error.cause.hung

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qnn_ep.compiler import pipeline
+from qnn_ep.compiler.fusions.angles import inexact_angles
 from qnn_ep.compiler.partition.building import Declined, UnitBuilder, no_counterpart
 from qnn_ep.compiler.partition.plan import Refusal, RefusedAt
 from qnn_ep.compiler.partition.probe import Probe
+from qnn_ep.compiler.partition.remedies import Remedy, Repair
 from qnn_ep.compiler.partition.samples import guessed_operands
 from qnn_ep.compiler.quantize.group_qdq import arrival_encoding
 from qnn_ep.compiler.registry import NeedsConstant
 from qnn_ep.compiler.rewriter import Rejected, Rewriter
 from qnn_ep.compiler.unit import Unit
 from qnn_ep.errors import Unsupported
-from qnn_ep.ir.graph import Graph
+from qnn_ep.ir.graph import Graph, Node
+from qnn_ep.ir.ops import Op
 from qnn_ep.ir.source import SourceNode, Value
 from qnn_ep.ir.tensor import Tensor
 
@@ -30,6 +33,7 @@ class Lowered:
     unit: Unit
     graph: Graph
     guessed: tuple[str, ...] = ()  # The model inputs whose elements had to be guessed.
+    remedies: frozenset[Remedy] = frozenset()
 
 
 class Lowering:
@@ -43,10 +47,14 @@ class Lowering:
         builder: UnitBuilder,
         rewriter: Rewriter,
         excluded: Mapping[SourceNode, str],
+        remedies: Mapping[Remedy, Collection[SourceNode]],
         probe: Probe | None = None,
     ) -> None:
         self.graph, self.rewriter, self.probe = builder.graph, rewriter, probe
         self._builder, self._excluded = builder, excluded
+        self._remedies = remedies
+        self.repairs: list[Repair] = []
+        self.is_provisional = False  # See `Plan`.
         self.tensors: dict[str, Tensor] = {}
         self.lowered: list[Lowered] = []
         self.shape_operands: set[str] = set()  # Computed values that decide another's shape.
@@ -69,6 +77,26 @@ class Lowering:
         for item, reason in reasons.items():
             self._refuse(item.unit, stage, reason)
         self.lowered = [item for item in self.lowered if item not in reasons]
+
+    def withdraw_large_angles(self) -> None:
+        """Leave to the CPU what would round the angle of a Sin or Cos beyond use."""
+        phases = (item for item in self.lowered if item.unit.steps[-1].op == "Phase")
+        exact = {name for item in phases for name in item.graph.outputs}
+        folded = {name for name, x in self.tensors.items() if x.is_constant}
+        nodes = set(inexact_angles(self.graph, exact, folded))
+        reason = "it computes a large angle for Sin or Cos, which half precision cannot hold"
+        units = (item for item in self.lowered if item.unit.root in nodes and item.graph.nodes)
+        self.withdraw(dict.fromkeys(units, reason), RefusedAt.PRECISION)
+
+    def in_other_form(self, item: Lowered, remedy: Remedy) -> Lowered:
+        """It makes the same tensors, so it can take the unit's place. Raises `Unsupported`."""
+        remedies, old = item.remedies | {remedy}, item.graph.outputs
+        graph = self._lower(item.unit, {}, remedies)
+        made = item.graph.producers()
+        ties = {y: graph.outputs[name] for name, y in old.items() if y in made}
+        copies = [Node(Op.Reshape, (new,), (y,), {}, made[y].origin) for y, new in ties.items()]
+        graph = replace(graph, outputs=old, nodes=[*graph.nodes, *copies])
+        return replace(item, graph=graph, remedies=remedies)
 
     def varying_values(self) -> set[str]:
         """The values whose shape, or folded elements, would change with the probe's guesses."""
@@ -111,8 +139,10 @@ class Lowering:
 
         That is worth it where the model declares the outputs' shapes, which leaves few values.
         """
+        named = (r for r, nodes in self._remedies.items() if any(n in nodes for n in unit.members))
+        remedies = frozenset(named)
         try:
-            return Lowered(unit, self._lower(unit, {}))
+            return Lowered(unit, self._lower(unit, {}, remedies), (), remedies)
         except NeedsConstant as error:
             name = next((n for n in unit.root.inputs if self.tensors.get(n) is error.tensor), "")
             shapes = [self.graph.values[n].static_shape for n in unit.root.outputs if n]
@@ -123,7 +153,9 @@ class Lowering:
             data = self.tensors.get(unit.root.inputs[0], error.tensor)
             for guess in guessed_operands(error.tensor, data.shape, [s or () for s in shapes]):
                 with suppress(Unsupported, ValueError, IndexError):  # The guess may be nonsense.
-                    return Lowered(unit, self._lower(unit, {name: guess}), (name,))
+                    return Lowered(
+                        unit, self._lower(unit, {name: guess}, remedies), (name,), remedies
+                    )
             raise
 
     def _declined(self, unit: Unit, error: Unsupported) -> None:
@@ -136,11 +168,13 @@ class Lowering:
             stage = RefusedAt.VALIDATOR if isinstance(error, Rejected) else RefusedAt.BUILDER
             self._refuse(unit, stage, str(error))
 
-    def _lower(self, unit: Unit, guesses: Mapping[str, Tensor]) -> Graph:
+    def _lower(
+        self, unit: Unit, guesses: Mapping[str, Tensor], remedies: Collection[Remedy]
+    ) -> Graph:
         if unit.root in self._excluded:
             raise Declined(RefusedAt.OPTION, self._excluded[unit.root])
         built = self._builder.build(unit, lambda name: guesses.get(name) or self._tensor(name))
-        return pipeline.finish_unit(built, self.rewriter)
+        return pipeline.finish_unit(built, self.rewriter, remedies)
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self.tensors:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import importlib.machinery
+import importlib.util
 from collections.abc import Mapping
+from functools import cache
 from math import prod
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from qnn_ep._util.reference import cpu_session
-from qnn_ep.ir.source import ELEMENT_TYPES, SourceGraph, SourceNode, Value
+from qnn_ep.ir.source import ELEMENT_TYPES, PACKED, SourceGraph, SourceNode, Value
 from qnn_ep.ir.tensor import Array
 
 # Larger constants are fed like inputs: that copies nothing, and has no limit of 2 GB.
 _INLINE_ELEMENTS = 1024
+# The field and the type of an ONNX attribute that holds one such value, and that holds several.
+_ATTRIBUTES: dict[type, tuple[tuple[str, str], tuple[str, str]]] = {
+    int: (("i", "INT"), ("ints", "INTS")),
+    float: (("f", "FLOAT"), ("floats", "FLOATS")),
+    bytes: (("s", "STRING"), ("strings", "STRINGS")),
+}
 
 
 class CpuGraph:
@@ -25,15 +32,17 @@ class CpuGraph:
         needed = dict.fromkeys(name for node in graph.nodes for name in node.reads)
         free = [graph.values[name] for name in needed if name not in graph.producers]
         self._fed = [value.name for value in free if not _is_inline(value)]
-        proto = helper.make_graph(
-            [_node(node) for node in graph.nodes],
-            "graph",
-            [_declared(graph.values[name]) for name in self._fed],
-            [helper.make_empty_tensor_value_info(name) for name in graph.outputs],
-            [_initializer(value) for value in free if _is_inline(value)],
+        model = _model_class()(
+            ir_version=10,
+            opset_import=[{"domain": d, "version": v} for d, v in graph.opsets.items()],
+            graph={
+                "name": "graph",
+                "node": [_node(node) for node in graph.nodes],
+                "input": [_declared(graph.values[name]) for name in self._fed],
+                "output": [{"name": name} for name in graph.outputs],
+                "initializer": [_initializer(value) for value in free if _is_inline(value)],
+            },
         )
-        opsets = [helper.make_opsetid(*pair) for pair in graph.opsets.items()]
-        model = helper.make_model(proto, opset_imports=opsets, ir_version=10)
         self._session = cpu_session(model.SerializeToString())
         self._outputs = graph.outputs
 
@@ -43,45 +52,73 @@ class CpuGraph:
         return dict(zip(self._outputs, results, strict=True))
 
 
+@cache
+def _model_class() -> Any:
+    """ONNX's own ModelProto, without the rest of `onnx`, which takes most of a second to import."""
+    package = importlib.util.find_spec("onnx")
+    assert package
+    folders = package.submodule_search_locations
+    spec = importlib.machinery.PathFinder.find_spec("onnx_ml_pb2", folders)
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.ModelProto
+
+
 def _is_inline(value: Value) -> bool:
     if not value.is_constant or value.dtype is None:
         return False
-    is_packed = ELEMENT_TYPES[value.dtype] != value.element_type
-    return is_packed or prod(value.static_shape or ()) <= _INLINE_ELEMENTS
+    return value.element_type in PACKED or prod(value.static_shape or ()) <= _INLINE_ELEMENTS
 
 
-def _declared(value: Value) -> onnx.ValueInfoProto:
+def _declared(value: Value) -> dict[str, Any]:
     if not value.element_type:
-        return helper.make_empty_tensor_value_info(value.name)
-    return helper.make_tensor_value_info(value.name, value.element_type, None)
+        return {"name": value.name}
+    return {"name": value.name, "type": {"tensor_type": {"elem_type": value.element_type}}}
 
 
-def _initializer(value: Value) -> onnx.TensorProto:
-    dtype = helper.tensor_dtype_to_np_dtype(value.element_type)
-    return numpy_helper.from_array(np.asarray(value.array).astype(dtype), value.name)
+def _initializer(value: Value) -> dict[str, Any]:
+    return {"name": value.name, **_tensor(np.asarray(value.array), value.element_type)}
 
 
-def _subgraph(graph: SourceGraph) -> onnx.GraphProto:
-    return helper.make_graph(
-        [_node(node) for node in graph.nodes],
-        graph.name or "subgraph",
-        [_declared(graph.values[name]) for name in graph.inputs],
-        [_declared(graph.values[name]) for name in graph.outputs],
-        [_initializer(value) for value in graph.values.values() if value.data is not None],
-    )
+def _tensor(array: Array, element_type: int) -> dict[str, Any]:
+    data = array
+    if element_type in PACKED:
+        bits = PACKED[element_type][0]
+        fields = np.pad(array.reshape(-1).view(np.uint8), (0, -array.size % (8 // bits)))
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        data = ((fields.reshape(-1, shifts.size) % (1 << bits)) << shifts).sum(1, np.uint8)
+    return {"data_type": element_type, "dims": array.shape, "raw_data": data.tobytes()}
 
 
-def _node(node: SourceNode) -> onnx.NodeProto:
-    proto = helper.make_node(node.op, node.inputs, node.outputs, domain=node.domain)
-    proto.attribute.extend(_attribute(name, value) for name, value in node.attributes.items())
-    return proto
+def _subgraph(graph: SourceGraph) -> dict[str, Any]:
+    return {
+        "name": graph.name or "subgraph",
+        "node": [_node(node) for node in graph.nodes],
+        "input": [_declared(graph.values[name]) for name in graph.inputs],
+        "output": [_declared(graph.values[name]) for name in graph.outputs],
+        "initializer": [_initializer(v) for v in graph.values.values() if v.data is not None],
+    }
 
 
-def _attribute(name: str, value: Any) -> onnx.AttributeProto:
+def _node(node: SourceNode) -> dict[str, Any]:
+    return {
+        "op_type": node.op,
+        "domain": node.domain,
+        "input": node.inputs,
+        "output": node.outputs,
+        "attribute": [{"name": name, **_attribute(x)} for name, x in node.attributes.items()],
+    }
+
+
+def _attribute(value: Any) -> dict[str, Any]:
     if isinstance(value, SourceGraph):
-        value = _subgraph(value)
-    elif isinstance(value, np.ndarray):
-        value = numpy_helper.from_array(value)
-    elif value == ():
-        return helper.make_attribute(name, [], attr_type=onnx.AttributeProto.INTS)
-    return helper.make_attribute(name, value)
+        return {"type": "GRAPH", "g": _subgraph(value)}
+    if isinstance(value, np.ndarray):
+        return {"type": "TENSOR", "t": _tensor(value, ELEMENT_TYPES[value.dtype])}
+    given = value if isinstance(value, tuple) else (value,)
+    items = [x.encode(errors="surrogateescape") if isinstance(x, str) else x for x in given]
+    one, several = _ATTRIBUTES[type(items[0]) if items else int]
+    field, kind = several if isinstance(value, tuple) else one
+    return {"type": kind, field: items if isinstance(value, tuple) else items[0]}

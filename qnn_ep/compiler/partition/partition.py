@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from qnn_ep.compiler.partition.lowering import Lowered
+from qnn_ep.compiler.partition.remedies import Remedy
 from qnn_ep.ir.source import SourceGraph, SourceNode
+
+# A group's turn, and its number within the turn. Units that are kept apart come before the rest.
+_Place: TypeAlias = tuple[int, int]
 
 
 def form_groups(
@@ -23,8 +28,8 @@ def form_groups(
             readers = {place.get(r) for name in item.graph.outputs for r in graph.readers[name]}
             numbers = [number for number in readers if number is not None]
             if keep_all or (len(readers) == 1 and numbers):
-                place |= dict.fromkeys(item.unit.members, min(numbers, default=0))
-    groups: dict[int, list[Lowered]] = {}
+                place |= dict.fromkeys(item.unit.members, min(numbers, default=(0, 0)))
+    groups: dict[_Place, list[Lowered]] = {}
     for item in lowered:
         if item.unit.root in place:
             groups.setdefault(place[item.unit.root], []).append(item)
@@ -41,21 +46,25 @@ def _weights_only(graph: SourceGraph, lowered: Sequence[Lowered]) -> set[Lowered
     return found
 
 
-def _place(graph: SourceGraph, lowered: Sequence[Lowered]) -> dict[SourceNode, int]:
+def _place(graph: SourceGraph, lowered: Sequence[Lowered]) -> dict[SourceNode, _Place]:
     """Each unit's group is the most returns from the CPU on any path to it."""
     units = {node: item for item in lowered for node in item.unit.members}
     # For each value, the first group that a unit and a CPU node reading it could lead to.
     ready: dict[str, tuple[int, int]] = {}
-    place: dict[SourceNode, int] = {}
-    for node in graph.nodes:
+    place: dict[SourceNode, _Place] = {}
+    for position, node in enumerate(graph.nodes):
         item = units.get(node)
         if item is None:
             after = max((ready[name][1] for name in node.reads if name in ready), default=0)
             ready |= dict.fromkeys(node.outputs, (after, after))
+        elif node is item.unit.root and Remedy.SEPARATE in item.remedies:
+            after = max((ready[name][1] for name in item.graph.inputs if name in ready), default=0)
+            ready |= dict.fromkeys(item.graph.outputs, (after, after))
+            place |= dict.fromkeys(item.unit.members, (after, position - len(graph.nodes)))
         elif node is item.unit.root:
             group = max((ready[name][0] for name in item.graph.inputs if name in ready), default=0)
             ready |= dict.fromkeys(item.graph.outputs, (group, group + 1))
-            place |= dict.fromkeys(item.unit.members, group)
+            place |= dict.fromkeys(item.unit.members, (group, 0))
     return place
 
 

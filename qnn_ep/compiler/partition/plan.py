@@ -9,6 +9,7 @@ from enum import StrEnum
 import numpy as np
 
 from qnn_ep.backend.program import Port, Variant
+from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 
 OFFLOADED = "offload_graph_io_quantization leaves it to the CPU"
@@ -24,6 +25,8 @@ class RefusedAt(StrEnum):
     BUILDER = "builder"
     VALIDATOR = "validator"
     FINALIZE = "finalize"
+    PRECISION = "precision"  # Half precision would not hold its values.
+    CHECK = "check"  # The self-check found it wrong in every form on the NPU.
     FOLLOWS = "follows"  # It only serves the node `cause`, which is on the CPU.
     COST = "cost"  # Its partition would not have been worth the crossing.
 
@@ -100,6 +103,9 @@ class Plan:
     graph: SourceGraph  # Without the data of its constants.
     partitions: tuple[Partition, ...]
     refusals: tuple[Refusal, ...]
+    repairs: tuple[Repair, ...] = ()  # For nodes that crashed the backend's compiler.
+    # It follows from a hang or a time limit, which may be the machine's doing. It is not cached.
+    is_provisional: bool = False
 
     def without_variants(self) -> Plan:
         """The same decisions, holding nothing of the backend's."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from qnn_ep.compiler.partition import samples
@@ -12,11 +11,13 @@ from qnn_ep.compiler.partition.grouping import Grouping, Settings
 from qnn_ep.compiler.partition.lowering import Lowering
 from qnn_ep.compiler.partition.plan import OFFLOADED, Partition, Plan, RefusedAt
 from qnn_ep.compiler.partition.probe import Probe
+from qnn_ep.compiler.partition.remedies import Remedy, named_nodes
 from qnn_ep.compiler.pipeline import new_rewriter
 from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
 from qnn_ep.compiler.rewriter import Rewriter
 from qnn_ep.errors import BackendError
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
+from qnn_ep.ir.tensor import Tensor
 from qnn_ep.options import Options
 
 # A refusal at these stages may be the fault of a guessed sample.
@@ -32,7 +33,7 @@ class Planner:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self.backend = settings, settings.backend
-        self.options = settings.backend.options
+        self.options = settings.options
 
     def plan(self, graph: SourceGraph, failed: Mapping[tuple[str, ...], str]) -> Plan:
         """`failed` has the reasons for nodes, by their outputs, that did not finalize before."""
@@ -47,25 +48,51 @@ class Planner:
                 if i.unit.root.outputs in failed
             }
             lowering.withdraw(earlier, RefusedAt.FINALIZE)
+            if self.backend.target.is_htp:
+                lowering.withdraw_large_angles()
             partitions = Grouping(self._settings, lowering).run()
             inputs = [self._arrivals(graph, rewriter, sample) for sample in ahead]
-        refusals = tuple(lowering.refusals[n] for n in graph.nodes if n in lowering.refusals)
         partitions = [self._ahead(graph, p, inputs) if p.is_dynamic else p for p in partitions]
-        return Plan(graph.without_data(), tuple(partitions), refusals)
+        return _plan_of(lowering, partitions)
 
     def plan_variant(self, graph: SourceGraph) -> Plan:
         """All of `graph`, whose shapes are known, as one partition; or else the refusals."""
         with self.backend.selected():
-            lowering = Lowering(self._builder(graph), self._rewriter(), {}).run()
-            partitions = () if lowering.refusals else Grouping(self._settings, lowering).whole()
-        return Plan(graph.without_data(), partitions, tuple(lowering.refusals.values()))
+            lowering = self._lowering(graph, self._rewriter(), {}).run()
+            return _plan_of(lowering, Grouping(self._settings, lowering).whole())
+
+    def lower_partition(
+        self, graph: SourceGraph, known: Mapping[str, Tensor], on_cpu: Collection[SourceNode] = ()
+    ) -> Lowering:
+        """`graph` is a partition whose inputs have known shapes.
+
+        `known` has the tensors of a lowering of all of it, which tell what CPU nodes will make.
+        """
+        with self.backend.selected():
+            excluded = dict.fromkeys(on_cpu, "it is left out") | _kept_on_cpu(graph, self.options)
+            lowering = self._lowering(graph, self._rewriter(), excluded)
+            lowering.tensors |= known
+            return lowering.run()
+
+    def plan_pieces(self, lowering: Lowering) -> Plan:
+        with self.backend.selected():
+            return _plan_of(lowering, Grouping(self._settings, lowering).run())
 
     def _rewriter(self) -> Rewriter:
         return new_rewriter(self.backend, self.options)
 
-    def _builder(self, graph: SourceGraph) -> UnitBuilder:
-        users, packages = self._settings.user_builders, self.options.op_packages
-        return UnitBuilder(graph, self.backend.target, users, packages)
+    def _lowering(
+        self,
+        graph: SourceGraph,
+        rewriter: Rewriter,
+        excluded: Mapping[SourceNode, str],
+        probe: Probe | None = None,
+    ) -> Lowering:
+        users, options = self._settings.user_builders, self.options
+        builder = UnitBuilder(graph, self.backend.target, users, options.op_packages)
+        on_npu = Remedy.BARRIER, Remedy.FLOAT, Remedy.SEPARATE
+        remedies = {remedy: set(named_nodes(graph, getattr(options, remedy))) for remedy in on_npu}
+        return Lowering(builder, rewriter, excluded, remedies, probe)
 
     def _lower(
         self, graph: SourceGraph, rewriter: Rewriter, ahead: Sequence[samples.Sample]
@@ -73,14 +100,13 @@ class Planner:
         excluded = _kept_on_cpu(graph, self.options)
         if self._settings.portable and graph.is_subgraph:
             excluded = dict.fromkeys(graph.nodes, "ONNX Runtime cannot store a compiled subgraph")
-        builder = self._builder(graph)
         if self._settings.portable or not self.options.dynamic_shapes:
-            return Lowering(builder, rewriter, excluded).run()
+            return self._lowering(graph, rewriter, excluded).run()
         candidates = ahead[:1] or list(samples.guessed_samples(graph))
         tried = []
         for sample in candidates:
             probe = Probe(graph, sample)
-            lowering = Lowering(builder, rewriter, excluded, probe).run()
+            lowering = self._lowering(graph, rewriter, excluded, probe).run()
             doubtful = any(r.stage in _DEPENDS_ON_SHAPES for r in lowering.refusals.values())
             if len(candidates) == 1 or not doubtful or probe.is_valid:
                 return lowering
@@ -111,6 +137,12 @@ class Planner:
         return replace(partition, variants=tuple(variants))
 
 
+def _plan_of(lowering: Lowering, partitions: Sequence[Partition]) -> Plan:
+    graph, repairs = lowering.graph, tuple(lowering.repairs)
+    refusals = tuple(lowering.refusals[node] for node in graph.nodes if node in lowering.refusals)
+    return Plan(graph.without_data(), tuple(partitions), refusals, repairs, lowering.is_provisional)
+
+
 def _kept_on_cpu(graph: SourceGraph, options: Options) -> dict[SourceNode, str]:
     """The nodes that the options leave to the CPU provider, each with the reason."""
     kept = {}
@@ -118,10 +150,6 @@ def _kept_on_cpu(graph: SourceGraph, options: Options) -> dict[SourceNode, str]:
         edges = [n for name in graph.inputs for n in graph.readers[name] if n.op == QUANTIZE]
         edges += [n for y in graph.outputs if (n := graph.producers.get(y)) and n.op == DEQUANTIZE]
         kept = dict.fromkeys(edges, OFFLOADED)
-    if options.cpu_nodes:
-        exact = set(options.cpu_nodes)
-        wild = re.compile("|".join(re.escape(n).replace(r"\*", ".*") for n in exact if "*" in n))
-        for node in graph.nodes:
-            if any(name in exact or wild.fullmatch(name) for name in (node.label, node.op)):
-                kept[node] = "cpu_nodes keeps it on the CPU"
-    return kept
+    return kept | dict.fromkeys(
+        named_nodes(graph, options.cpu_nodes), "cpu_nodes keeps it on the CPU"
+    )

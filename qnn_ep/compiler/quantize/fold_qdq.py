@@ -38,7 +38,7 @@ _THRESHOLD_SIDES = {
 }
 
 
-def fold_qdq(graph: Graph, rewriter: Rewriter) -> Graph | None:
+def fold_qdq(graph: Graph, rewriter: Rewriter, in_float: bool = False) -> Graph | None:
     """The legal form of one unit, or None if there is nothing to fold.
 
     Only HTP gains from this. The CPU backend is exact in float32, and has few quantized kernels.
@@ -47,7 +47,7 @@ def fold_qdq(graph: Graph, rewriter: Rewriter) -> Graph | None:
         return None
     if not any(node.op in (Op.Quantize, Op.Dequantize) for node in graph.nodes):
         return None
-    for last_resort in (False, True):
+    for last_resort in () if in_float else (False, True):
         try:
             return rewriter.legalize(_Folding(graph, rewriter, last_resort).run())
         except Unsupported:

@@ -36,10 +36,10 @@ def group_qdq(
     graph: SourceGraph, units: list[Unit], untouchable: Collection[SourceNode]
 ) -> list[Unit]:
     """The units in order, with the Q and DQ nodes that belong to one moved into it."""
-    if not any(map(_is_about_quantization, graph.nodes)):
+    if not any(map(is_about_quantization, graph.nodes)):
         return units
-    units = group_dynamic(graph, units, _singles(units, untouchable))
-    grouping = _Grouping(graph, _singles(units, untouchable))
+    units = group_dynamic(graph, units, single_nodes(units, untouchable))
+    grouping = _Grouping(graph, single_nodes(units, untouchable))
     absorbed: set[SourceNode] = set()
     grouped = []
     for unit in units:
@@ -51,11 +51,11 @@ def group_qdq(
     return [unit for unit in grouped if unit.root not in absorbed]
 
 
-def _singles(units: list[Unit], untouchable: Collection[SourceNode]) -> set[SourceNode]:
+def single_nodes(units: list[Unit], untouchable: Collection[SourceNode]) -> set[SourceNode]:
     return {u.root for u in units if u.steps == (u.root,) and u.root not in untouchable}
 
 
-def _is_about_quantization(node: SourceNode) -> bool:
+def is_about_quantization(node: SourceNode) -> bool:
     return node.op in (QUANTIZE, *_NO_ANCHORS, "QGemm") or node.op.startswith("QLinear")
 
 
@@ -182,7 +182,7 @@ def _encodings_read(graph: SourceGraph, name: str) -> Iterator[Encoding]:
             if name in _picked_from(node):
                 pending += [y for y in node.outputs if y and y not in seen]
                 seen.update(node.outputs)
-            elif _is_about_quantization(node) and name in node.inputs:
+            elif is_about_quantization(node) and name in node.inputs:
                 # Each of these operators follows a quantized input with its scale and zero point.
                 scale_name, zero_name = (*node.inputs[node.inputs.index(name) + 1 :], "", "")[:2]
                 scale, zero = graph.constant(scale_name), graph.constant(zero_name)

@@ -6,8 +6,9 @@ from collections.abc import Collection
 
 import numpy as np
 
+from qnn_ep.compiler.rewriter import Rewriter
 from qnn_ep.compiler.rule import Editor, Outputs
-from qnn_ep.ir.graph import Node
+from qnn_ep.ir.graph import Graph, Node
 from qnn_ep.ir.ops import Op, OpDef
 from qnn_ep.ir.tensor import BOOL, HALF_MAX, INT32, MAX_RANK, Tensor
 
@@ -59,3 +60,20 @@ def behind_barriers(b: Editor, node: Node, places: Collection[int] = (0,)) -> Ou
         if (x := inputs[place]).dtype != BOOL:
             inputs[place] = b.barriers[x] = b.barriers.get(x) or fusion_barrier(b, x)
     return None if tuple(inputs) == node.inputs else b.reemit(node, inputs)
+
+
+def with_barriers(unit: Graph, rewriter: Rewriter) -> Graph:
+    """With a barrier on each tensor that a node reads or makes at run time."""
+    b = Editor(unit, rewriter.target)
+
+    def part(tensors: Collection[Tensor]) -> None:
+        for x in tensors:
+            if not x.is_constant and x.dtype != BOOL and x not in b.barriers:
+                b.barriers[x] = fusion_barrier(b, x)
+
+    for node in unit.nodes:
+        b.origin = node.origin
+        part(node.inputs)
+        b.nodes.append(node.substituted(b.barriers))
+        part(node.outputs)
+    return rewriter.legalize(unit.rebuilt(b.nodes, b.barriers))

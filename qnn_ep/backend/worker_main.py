@@ -1,0 +1,94 @@
+"""The worker process: it finalizes graphs and runs them, where a crash harms nobody.
+
+Requests come pickled on standard input, and replies go to standard output. See `worker.py`.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from qnn_ep import _native
+from qnn_ep.backend.calls import ProgramSpec, Setup, build
+
+# Opening a model and its first run usually follow each other sooner. Starting again is cheap.
+_IDLE_SECONDS = 10
+
+
+@cache
+def _backend(path: str) -> _native.Backend:
+    return _native.Backend(_native.Library(path), 1)
+
+
+@cache
+def _register(library: str, package: tuple[str, str, str]) -> None:
+    _backend(library).register_op_package(*package)
+
+
+def _context(setup: Setup, binary: bytes | None) -> _native.Context:
+    backend = _backend(setup.library)
+    backend.set_log_level(setup.log_level)
+    for package in setup.op_packages:
+        _register(setup.library, package)
+    device = _native.Device(backend, setup.device_configs)
+    return _native.Context(device, setup.context_configs, binary)
+
+
+def finalize(stream: Iterable[Any], setup: Setup, name: str, configs: Sequence[Any]) -> bytes:
+    """`stream` has the calls. Returns the context binary."""
+    context = _context(setup, None)
+    graph = _native.Graph(context, name, configs, 0, False)
+    build(graph, stream)
+    return context.binary()
+
+
+def run(stream: Iterable[Any], setup: Setup, name: str, spec: ProgramSpec) -> list[bytearray]:
+    """`stream` has the context binary, and then the inputs."""
+    binary, *inputs = stream
+    graphs = _native.describe_binary(setup.system_library, binary)[2]
+    tensors = {x.name: x for each in graphs if each[0] == name for x in (*each[1], *each[2])}
+    graph = _native.Graph(_context(setup, binary), name, [], 0, True)
+    return spec.native(graph, tensors).run(inputs)
+
+
+def _receive(messages: SimpleQueue[Any]) -> None:
+    """The pipe ends when the parent does, however that happens, even if the backend hangs."""
+    try:
+        while True:
+            messages.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
+def _stream(messages: SimpleQueue[Any]) -> Iterator[Any]:
+    while (message := messages.get()) is not None:
+        yield message
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # The backends print their progress.
+    messages: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_receive, args=(messages,), daemon=True).start()
+    while True:
+        pickle.dump("ready", replies)
+        replies.flush()
+        try:
+            job, arguments = messages.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            os._exit(0)
+        stream = _stream(messages)
+        try:
+            result: object = (finalize if job == "finalize" else run)(stream, *arguments)
+        except Exception as error:
+            result = error.with_traceback(None)
+        for _ in stream:  # What a failed job has left unread.
+            pass
+        pickle.dump((result, _native.take_log()), replies, pickle.HIGHEST_PROTOCOL)
+        del result

@@ -1,0 +1,105 @@
+"""The other forms in which nodes are tried when the backend gets them wrong. Each is an option."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from qnn_ep._util.text import some
+from qnn_ep.ir.source import SourceGraph, SourceNode
+from qnn_ep.options import Options
+
+_NODES_SHOWN = 6
+_QDQ = ("DequantizeLinear", "QuantizeLinear")
+
+
+class Remedy(StrEnum):
+    """By the option that asks for it, from the cheapest to the dearest."""
+
+    UNOPTIMIZED = "rewrites"
+    BARRIER = "barrier_nodes"
+    FLOAT = "float_nodes"
+    SEPARATE = "separate_nodes"
+    CPU = "cpu_nodes"
+
+
+_WORDS = {
+    Remedy.UNOPTIMIZED: "without optimizations",
+    Remedy.BARRIER: "behind fusion barriers",
+    Remedy.FLOAT: "in float",
+    Remedy.SEPARATE: "in a graph of its own",
+    Remedy.CPU: "on the CPU",
+}
+
+
+class Change(NamedTuple):
+    remedy: Remedy
+    nodes: Sequence[tuple[str, str]]  # The op and the label of each that was at fault.
+    entries: Sequence[str]  # What is added to the option.
+
+    @classmethod
+    def of(cls, remedy: Remedy, units: Iterable[Sequence[SourceNode]]) -> Change:
+        """A unit goes by its nodes other than Q and DQ, as a user would name it."""
+        nodes = [n for unit in units for n in [m for m in unit if m.op not in _QDQ] or unit]
+        return cls(remedy, [(n.op, n.label) for n in nodes], [as_entry(n.label) for n in nodes])
+
+
+class Repair(NamedTuple):
+    problem: str
+    changes: Sequence[Change] = ()
+    outcome: str = ""
+
+    @classmethod
+    def from_json(cls, record: Sequence[Any]) -> Repair:
+        problem, changes, outcome = record
+        read = [
+            Change(Remedy(r), list(map(tuple, nodes)), entries) for r, nodes, entries in changes
+        ]
+        return cls(problem, read, outcome)
+
+    @property
+    def options(self) -> dict[str, tuple[str, ...]]:
+        """What is added to each option."""
+        added: dict[str, tuple[str, ...]] = {}
+        for change in self.changes:
+            key = change.remedy.value
+            added[key] = tuple(dict.fromkeys((*added.get(key, ()), *change.entries)))
+        return added
+
+    def applied_to(self, options: Options) -> Options:
+        longer: Any = {key: (*getattr(options, key), *new) for key, new in self.options.items()}
+        return replace(options, **longer)
+
+    def nodes(self, *remedies: Remedy) -> str:
+        """Those that got one of the remedies, in words."""
+        changes = (change for change in self.changes if change.remedy in remedies)
+        names = (f"{op} '{label}'" for change in changes for op, label in change.nodes)
+        return some(list(dict.fromkeys(names)), _NODES_SHOWN)
+
+    def __str__(self) -> str:
+        done = "; ".join(f"{names} {_WORDS[r]}" for r in Remedy if (names := self.nodes(r)))
+        options = " and ".join(f"{key}={','.join(added)}" for key, added in self.options.items())
+        outcome = f" ({self.outcome})" if self.outcome else ""
+        return (
+            f"{self.problem}. Repaired by running {done}{outcome}. "
+            f"To make that permanent, set {options}"
+        )
+
+
+def as_entry(label: str) -> str:
+    """A list option splits at commas and strips spaces, so a wildcard stands in for them."""
+    return re.sub(r",|^\s|\s$", "*", label)
+
+
+def named_nodes(graph: SourceGraph, entries: Collection[str]) -> list[SourceNode]:
+    """Those whose label or op is among the entries, in which `*` matches any text."""
+    exact = set(entries)
+    wild = re.compile("|".join(re.escape(n).replace(r"\*", ".*") for n in exact if "*" in n), re.S)
+    return [
+        node
+        for node in (graph.nodes if entries else ())
+        if any(name in exact or wild.fullmatch(name) for name in (node.label, node.op))
+    ]

@@ -1,0 +1,1 @@
+"""The self-check: compares a graph's first run with the CPU provider, and repairs it."""

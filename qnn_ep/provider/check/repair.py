@@ -1,0 +1,118 @@
+"""Finds the nodes that make a partition wrong, and the cheapest form in which they are right."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from qnn_ep._util.search import Budget, minimize
+from qnn_ep.backend.worker import stop_idle_workers
+from qnn_ep.compiler import pipeline
+from qnn_ep.compiler.partition.culprits import repeats
+from qnn_ep.compiler.partition.lowering import Lowered
+from qnn_ep.compiler.partition.remedies import Change, Remedy, Repair
+from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
+from qnn_ep.provider.check.trials import Trial, Trials
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Search:
+    """`found` hears of each fault."""
+
+    def __init__(
+        self,
+        trials: Trials,
+        found: Callable[[Repair, Sequence[Lowered]], None],
+        seconds: float,
+        allows_cpu: bool,
+    ) -> None:
+        self._trials, self._found = trials, found
+        self._deadline, self._allows_cpu = time.monotonic() + seconds, allows_cpu
+        self._units: list[Lowered] = []
+        self._repair = Repair("")
+        self.is_provisional = False
+
+    def run(self, failed: Trial, start: Repair) -> tuple[Repair, Trial | None]:
+        """The repair, and a run with it that passed. No run if it needs a CPU that is not allowed.
+
+        Each round mends one fault. `failed` is a run of the whole with `start`.
+        """
+        self._repair, trial = start, failed
+        while trial.problem:
+            self.is_provisional |= trial.is_provisional
+            lowered = self._trials.replanning.lower(self._repair).lowered
+            self._units = [x for x in lowered if not _is_folded(x)]
+            try:
+                self._mend_one_fault()
+            except _OutOfTime:
+                self.is_provisional = True
+                self._all_to_cpu("repair_seconds ran out before the nodes were found")
+            if not self._allows_cpu and self._repair.nodes(Remedy.CPU):
+                return self._repair, None
+            stop_idle_workers()
+            trial = self._trials.whole(self._repair)
+            if not self._units:
+                break  # The CPU provider computes it all, whatever it makes of that.
+        self.is_provisional |= trial.is_provisional
+        return self._repair, trial
+
+    def _mend_one_fault(self) -> None:
+        if not self._units:
+            return self._all_to_cpu("no node is wrong by itself")
+        minimum = minimize(self._units, self._fails, Budget())
+        culprits = minimum.items
+        self._found(self._repair, culprits)
+        change = next(self._changes_that_help(culprits))
+        twins = [each for each in repeats(self._units, culprits) if self._fails(each)]
+        self._add(change)
+        if change.remedy is not Remedy.UNOPTIMIZED:
+            for each in twins:
+                self._add(Change.of(change.remedy, [item.unit.members for item in each]))
+        return None
+
+    def _changes_that_help(self, culprits: Sequence[Lowered]) -> Iterator[Change]:
+        units = [item.unit.members for item in culprits]
+        on_cpu = Change.of(Remedy.CPU, units)
+        traces = (variant.trace for variant in self._try(culprits).schedule.variants)
+        fired = {firing.rule for trace in traces for firing in trace}
+        unoptimized = sorted({f"-{s.name}" for s in pipeline.OPTIMIZATIONS if s.name in fired})
+        is_quantized = any(node.op in (QUANTIZE, DEQUANTIZE) for unit in units for node in unit)
+        candidates = {
+            Remedy.UNOPTIMIZED: unoptimized,
+            Remedy.BARRIER: on_cpu.entries,
+            Remedy.FLOAT: on_cpu.entries if is_quantized else (),
+            Remedy.SEPARATE: on_cpu.entries if len(culprits) > 1 else (),
+        }
+        for remedy, entries in candidates.items():
+            change = Change(remedy, on_cpu.nodes, entries)
+            is_new = not set(self._repair.options.get(remedy, ())).issuperset(entries)
+            if is_new and not self._try(culprits, change).problem:
+                yield change
+        yield on_cpu
+
+    def _fails(self, kept: Sequence[Lowered]) -> bool:
+        return self._try(kept).problem is not None
+
+    def _try(self, kept: Sequence[Lowered], *changes: Change) -> Trial:
+        """With only these units on the NPU."""
+        if time.monotonic() >= self._deadline:
+            raise _OutOfTime
+        others = set(self._units).difference(kept)
+        repair = self._repair._replace(changes=(*self._repair.changes, *changes))
+        trial = self._trials.without({n for item in others for n in item.unit.members}, repair)
+        self.is_provisional |= trial.is_provisional
+        return trial
+
+    def _add(self, change: Change) -> None:
+        self._repair = self._repair._replace(changes=(*self._repair.changes, change))
+
+    def _all_to_cpu(self, why: str) -> None:
+        self._add(Change.of(Remedy.CPU, [[node] for node in self._trials.reference.graph.nodes]))
+        self._repair, self._units = self._repair._replace(outcome=why), []
+
+
+def _is_folded(item: Lowered) -> bool:
+    return all(y.is_constant for y in item.graph.outputs.values())

@@ -1,0 +1,101 @@
+"""A graph that the CPU provider can run with other rounding, to see how much that matters."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qnn_ep.ir.source import ELEMENT_TYPES, SourceGraph, SourceNode, Value, array_value
+from qnn_ep.ir.tensor import FLOAT32, HALF_MAX
+
+# Inputs of the graph, each 0 or 1. They switch on one kind of disturbance.
+IN_HALF, UNQUANTIZED, WITHOUT_MASKED = "qnn_ep/half", "qnn_ep/unquantized", "qnn_ep/masked"
+# A score below this has had a mask added. The mildest that exporters use is -10,000.
+_MASKED = -5000.0
+# Multiplying by this splits a float32 into half precision's 11 bits and the rest (Veltkamp).
+_SPLITTER = 2.0**13 + 1
+
+
+def with_rounding(graph: SourceGraph, unit_outputs: Collection[str]) -> SourceGraph:
+    """Its outputs are in the same order. Only values between units are rounded, as on the NPU."""
+    return _Disturber(graph).run(unit_outputs)
+
+
+def switches(on: str) -> dict[str, Value]:
+    names = IN_HALF, UNQUANTIZED, WITHOUT_MASKED
+    return {name: array_value(name, np.array(name == on, FLOAT32)) for name in names}
+
+
+class _Disturber:
+    def __init__(self, graph: SourceGraph) -> None:
+        self._graph = graph
+        self._nodes: list[SourceNode] = []
+        self._values = {**graph.values, **switches("")}
+
+    def run(self, unit_outputs: Collection[str]) -> SourceGraph:
+        graph = self._graph
+        current = {name: self._rounded(name, name) for name in graph.inputs}
+        unquantized: dict[str, str] = {}
+        for node in graph.nodes:
+            inputs = [current.get(name, name) for name in node.inputs]
+            if node.op == "QuantizeLinear":
+                inputs[0] = unquantized[node.outputs[0]] = self._rounded(inputs[0], node.inputs[0])
+            self._nodes.append(replace(node, inputs=tuple(inputs)))
+            for name in filter(None, node.outputs):
+                y = self._without_masked(name, inputs[0]) if node.op == "Softmax" else name
+                if node.op != "DequantizeLinear":
+                    y = self._rounded(y, name) if name in unit_outputs else y
+                elif source := unquantized.get(node.inputs[0]):
+                    y = self._with_residue(node, source)
+                current[name] = y
+        outputs = tuple(current[name] for name in graph.outputs)
+        return replace(graph, nodes=self._nodes, values=self._values, outputs=outputs)
+
+    def _add(self, op: str, *operands: str | float, **attributes: Any) -> str:
+        inputs = tuple(x if isinstance(x, str) else self._constant(x) for x in operands)
+        self._nodes.append(SourceNode(op, inputs, (f"qnn_ep/{len(self._nodes)}",), attributes))
+        return self._nodes[-1].outputs[0]
+
+    def _constant(self, number: float) -> str:
+        name = f"qnn_ep/number {number}"
+        self._values[name] = replace(array_value(name, np.array(number, FLOAT32)), is_constant=True)
+        return name
+
+    def _as_single(self, x: str, like: str) -> str:
+        is_single = self._graph.values[like].dtype == FLOAT32
+        return x if is_single else self._add("Cast", x, to=ELEMENT_TYPES[FLOAT32])
+
+    def _plus(self, x: str, like: str, error: str, switch: str) -> str:
+        """`error` is float32, and `like` is the graph's own value that has the type of `x`."""
+        value, error = self._graph.values[like], self._add("Mul", error, switch)
+        if value.dtype != FLOAT32:
+            error = self._add("Cast", error, to=value.element_type)
+        return self._add("Add", x, error)
+
+    def _rounded(self, x: str, like: str) -> str:
+        """To 11 bits, but with no overflow: that is a fault, which the floor must not excuse."""
+        value = self._graph.values[like]
+        if value.dtype is None or value.dtype.kind != "f" or value.is_constant:
+            return x
+        add = self._add
+        held = add("Min", add("Max", self._as_single(x, like), -HALF_MAX), HALF_MAX)
+        scaled = add("Mul", held, _SPLITTER)
+        rounded = add("Sub", scaled, add("Sub", scaled, held))
+        return self._plus(x, like, add("Sub", rounded, held), IN_HALF)
+
+    def _with_residue(self, dequantize: SourceNode, source: str) -> str:
+        """With what quantizing `source` has rounded away, though not what it has clipped."""
+        add, y, scale = self._add, dequantize.outputs[0], dequantize.inputs[1]
+        half_step = add("Mul", add("ReduceMax", self._as_single(scale, scale), keepdims=0), 0.5)
+        residue = add("Sub", self._as_single(source, y), self._as_single(y, y))
+        bounded = add("Min", add("Max", residue, add("Neg", half_step)), half_step)
+        return self._plus(y, y, bounded, UNQUANTIZED)
+
+    def _without_masked(self, y: str, scores: str) -> str:
+        """Masked keys get no weight. That changes only the meaningless rows in which all are."""
+        is_masked = self._add("Less", self._as_single(scores, y), _MASKED)
+        minus = self._add("Neg", self._add("Cast", is_masked, to=ELEMENT_TYPES[FLOAT32]))
+        return self._plus(y, y, self._add("Mul", minus, self._as_single(y, y)), WITHOUT_MASKED)

@@ -1,0 +1,84 @@
+"""Runs a partition in other forms, or with only some nodes on the NPU, and judges each run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from qnn_ep._util.reference import is_from_onnxruntime
+from qnn_ep.backend.status import BackendDied, CallError
+from qnn_ep.compiler.partition.plan import RefusedAt
+from qnn_ep.compiler.partition.remedies import Repair
+from qnn_ep.ir.source import SourceNode
+from qnn_ep.ir.tensor import Array
+from qnn_ep.provider.check.reference import Reference
+from qnn_ep.provider.check.ties import Ties
+from qnn_ep.provider.replanning import Replanning
+from qnn_ep.provider.schedule import RunVariant, Schedule
+
+
+class Trial(NamedTuple):
+    schedule: Schedule
+    results: Mapping[str, Array]  # Empty if the run failed.
+    problem: str | None
+    # A hang, or a search that was cut short, may be the machine's doing. It is not kept.
+    is_provisional: bool = False
+
+
+@dataclass(eq=False)
+class Trials:
+    reference: Reference
+    replanning: Replanning
+    run_variant: RunVariant
+
+    @cached_property
+    def _ties(self) -> Ties:
+        return Ties(self.reference)
+
+    def judge(self, schedule: Schedule, repair: Repair, run_variant: RunVariant) -> Trial:
+        """One run of `schedule`, which is the whole partition with `repair`."""
+        trial = self._run(schedule, run_variant, self.reference.problem)
+        if trial.problem and trial.results and self._ties and self._are_ties(trial, repair):
+            return trial._replace(problem=None)
+        return trial
+
+    def whole(self, repair: Repair) -> Trial:
+        plan = self.replanning.plan(repair)
+        trial = self.judge(Schedule(plan), repair, self.run_variant)
+        return trial._replace(is_provisional=trial.is_provisional or plan.is_provisional)
+
+    def without(self, on_cpu: Collection[SourceNode], repair: Repair) -> Trial:
+        """An experiment. Its graphs also hand out what near ties are judged by."""
+        plan = self.replanning.experiment(repair, on_cpu, self._ties.exposed)
+        if failed := [r for r in plan.refusals if r.stage is RefusedAt.FINALIZE]:
+            return Trial(Schedule(plan), {}, str(failed[0]), plan.is_provisional)
+        return self._run(Schedule(plan), self.run_variant, self._problem_beyond_ties)
+
+    def _problem_beyond_ties(self, results: Mapping[str, Array]) -> str | None:
+        problem = self.reference.problem(results)
+        return self._ties.problem(results) if problem and self._ties else problem
+
+    def _are_ties(self, trial: Trial, repair: Repair) -> bool:
+        if not self._ties.exposed:
+            return self._ties.problem(trial.results) is None
+        # More outputs can change what the backend fuses, so the first results are the ones judged.
+        exposed = self.without((), repair).results
+        return bool(exposed) and self._ties.problem({**exposed, **trial.results}) is None
+
+    def _run(
+        self,
+        schedule: Schedule,
+        run_variant: RunVariant,
+        problem_of: Callable[[Mapping[str, Array]], str | None],
+    ) -> Trial:
+        try:
+            results = schedule.run(self.reference.values, run_variant)
+        except (BackendDied, CallError) as error:
+            return Trial(schedule, {}, str(error), isinstance(error, BackendDied) and error.hung)
+        except Exception as error:
+            if not is_from_onnxruntime(error):
+                raise
+            return Trial(schedule, {}, f"a CPU node fails on the NPU's results: {error}")
+        return Trial(schedule, results, problem_of(results))

@@ -1,0 +1,32 @@
+"""Where a fused node's own nodes run, once shapes have been refused or graphs repaired."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from qnn_ep.compiler.partition.plan import Partition, Refusal, RefusedAt
+from qnn_ep.provider.fused_node import FusedNode, Status
+
+_FOLLOWS = "its partition cannot be compiled for these shapes"
+
+
+def where_it_runs(fused: FusedNode) -> tuple[list[Partition], list[Refusal]]:
+    """Its graphs and its CPU nodes, for the shapes that leave most to the CPU."""
+    partition = fused.partition
+    if refusals := next(iter(list(fused.fallbacks.values())), None):
+        found = {refusal.node: refusal for refusal in refusals}
+        root = next((node for node, refusal in found.items() if refusal.cause is None), None)
+        return [], [
+            found.get(n) or Refusal(n, RefusedAt.FOLLOWS, _FOLLOWS, root) for n in partition.nodes
+        ]
+    schedules = [each.schedule for each in fused.specializations]
+    worst = max(schedules, key=lambda x: (len(x.refusals), len(x.partitions)), default=None)
+    if worst is None or worst.sole_variant:
+        return [partition], []
+    pieces = [replace(p, is_dynamic=partition.is_dynamic, variants=()) for p in worst.partitions]
+    return pieces, list(worst.refusals)
+
+
+def least_status(fused: FusedNode) -> str:
+    statuses = {each.status for each in fused.specializations}
+    return next((status for status in Status if status in statuses), Status.UNTRIED).value

@@ -1,0 +1,85 @@
+"""Results that differ from the CPU provider's, and are right. CPU fallback is disabled."""
+
+import numpy as np
+import pytest
+from support import Model, normal, open_session, reference, single
+
+from qnn_ep.api import provider_of
+from qnn_ep.ir.sqnr import sqnr
+
+pytestmark = pytest.mark.filterwarnings("error::qnn_ep.QnnWarning")
+
+
+def passes(m, status="passed"):
+    """The first output, and the CPU provider's."""
+    session = open_session(m)
+    results = session.run(None, m.feed)
+    assert [p.check for p in provider_of(session).state().partitions] == [status]
+    return results[0], reference(m)[0]
+
+
+def near_ties(rows, columns):
+    return (1 + np.random.default_rng(0).random((rows, columns)) / 500).astype("f4")
+
+
+DECISIONS = {
+    "argmax": lambda m, x: m.ArgMax(x, axis=1),
+    "top k": lambda m, x: m.output(m.TopK(x, [5], outputs=2)[1]),
+    "routing": lambda m, x: m.Gather(normal(16, 8), m.ArgMax(x, axis=1)),
+}
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_near_ties_may_fall_either_way(name, is_computed):
+    m = Model()
+    x = m.input(near_ties(32, 16))
+    DECISIONS[name](m, m.Sqrt(x) if is_computed else x)
+    got, want = passes(m)
+    assert sqnr(want, got) < 20
+
+
+def test_a_comparison_may_flip_at_its_threshold():
+    got, want = passes(single("Greater", np.float32([*range(20), 0.30001]), 0.3))
+    assert (got != want).sum() == 1
+
+
+def test_a_wrong_argmax_is_no_tie(user_builder):
+    user_builder("ArgMax")(lambda b, x, **attributes: b.onnx.ArgMin(x, **attributes))
+    m = Model()
+    m.ArgMax(m.Sqrt(m.input(np.abs(normal(32, 16)))), axis=1)
+    with pytest.raises(Exception, match="only the CPU is right for ArgMax"):
+        passes(m)
+
+
+def test_rows_whose_every_key_is_masked_do_not_count():
+    m, mask = Model(), np.triu(np.full((16, 16), -1e4, "f4"), 1)
+    mask[:8] = -1e4
+    m.MatMul(m.Softmax(m.Add(m.input(normal(16, 16, scale=2)), m.input(mask))), normal(16, 8))
+    got, want = passes(m)
+    assert sqnr(want, got) < 15 < 40 < sqnr(want[8:], got[8:])
+
+
+def test_a_deep_8_bit_network_is_as_noisy_on_the_cpu():
+    m, encoding = Model(), (0.05, np.uint8(128))
+    x = m.qdq(m.input(normal(16, 64)), *encoding)
+    for layer in range(12):
+        w = m.DequantizeLinear((normal(64, 64, seed=layer) * 30).astype("i1"), 0.008, np.int8(0))
+        x = m.qdq(m.Tanh(m.qdq(m.MatMul(x, w), *encoding)), *encoding)
+    got, want = passes(m)
+    assert sqnr(want, got) < 30
+
+
+def test_the_cpu_providers_own_rounding_of_activations_is_not_the_standard():
+    m, x = Model(), normal(8, 64)
+    x[0, 0] = 2000  # It swallows the range that is found at run time.
+    stored, scale, zero = m.DynamicQuantizeLinear(m.input(x), outputs=3)
+    w = (normal(64, 8) * 30).astype("i1")
+    w[0] = 0
+    m.Mul(m.Cast(m.MatMulInteger(stored, w, zero), to=1), m.Mul(scale, 0.01))
+    got, want = passes(m)
+    assert sqnr(want, got) < 10 < 50 < sqnr(x @ w * 0.01, got)
+
+
+def test_a_result_that_is_all_nan_proves_nothing():
+    passes(single("Sqrt", np.full(8, -1, "f4")), "untried")
