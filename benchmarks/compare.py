@@ -14,16 +14,19 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean
 
+import psutil
 import synthetic
 from measure import OURS, QUALCOMMS, Result
 
 PARTS = ("cycles", "accuracy", "open", "run", "scaling")
 LARGEST = 4
+SAMPLING_SECONDS = 0.02
 MARKED = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- end of measured -->)", re.DOTALL)
 
 Pair = tuple[Result, Result]  # Ours, and Qualcomm's.
@@ -33,15 +36,29 @@ class Failed(Exception):
     pass
 
 
+def family_mib(process: psutil.Process) -> float:
+    """With its workers. A page that they share counts once."""
+    try:
+        family = process, *process.children(recursive=True)
+        return sum(each.memory_full_info().pss for each in family) / 2**20
+    except psutil.Error:
+        return 0.0
+
+
 def measure(kind: str, provider: str, model: Path, *options: str) -> Result:
     script = Path(__file__).resolve().with_name("measure.py")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, script, kind, provider, model, *options]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
-        if done.returncode:
-            said = done.stderr.strip().rpartition("\n")[2][-200:] or f"exit {done.returncode}"
+        child, peak = psutil.Popen(command, cwd=scratch, stdout=subprocess.DEVNULL, stderr=log), 0.0
+        while kind == "opening" and child.poll() is None:
+            peak = max(peak, family_mib(child))
+            time.sleep(SAMPLING_SECONDS)
+        if status := child.wait():
+            log.seek(0)
+            said = log.read().strip().rpartition("\n")[2][-200:] or f"exit {status}"
             raise Failed(f"{provider}: {said}")
-        return json.loads(Path(scratch, "result.json").read_text())
+        result = json.loads(Path(scratch, "result.json").read_text())
+    return result | {"peak_mib": peak} if peak else result
 
 
 def least(results: Iterable[Result]) -> Result:
@@ -61,16 +78,18 @@ def measure_model(model: Path, args: argparse.Namespace) -> Pair:
     # Qualcomm's goes first: most of the models that do not count fail there.
     theirs = measure("cycles", QUALCOMMS, model, f"soc_model={args.soc}")
     ours = measure("cycles", OURS, model, f"soc_model={args.soc}")
-    for part, kind, repeats in (("accuracy", "accuracy", 1), ("open", "opening", args.repeats)):
+    for part, kind in (("accuracy", "accuracy"), ("open", "opening"), ("open", "first")):
         if part in args.only:
+            repeats = args.repeats if part == "open" else 1
             for total, result in zip(
                 (ours, theirs), both(kind, model, repeats=repeats), strict=True
             ):
                 total |= result
     if "open" in args.only:
         with tempfile.TemporaryDirectory() as cache:
-            starts = range(args.repeats + 1)
-            _, *warm = (measure("opening", OURS, model, f"cache_dir={cache}") for _ in starts)
+            option = f"cache_dir={cache}"
+            measure("first", OURS, model, option)
+            warm = [measure("opening", OURS, model, option) for _ in range(args.repeats)]
         ours["warm"], theirs["warm"] = least(warm)["seconds"], theirs["seconds"]
     return ours, theirs
 
@@ -89,7 +108,17 @@ def ratio(pair: Pair, key: str) -> float:
 
 
 def model_table(models: dict[Path, Pair]) -> str:
-    headers = "Model", "Mcycles", "Ratio", "Uncosted", "SQNR dB", "Open s", "Warm s", "Peak MiB"
+    headers = (
+        "Model",
+        "Mcycles",
+        "Ratio",
+        "Uncosted",
+        "SQNR dB",
+        "Open s",
+        "Warm s",
+        "First s",
+        "Peak MiB",
+    )
     rows = (
         (
             model.stem,
@@ -99,6 +128,7 @@ def model_table(models: dict[Path, Pair]) -> str:
             cell(pair, "sqnr_db", ".1f"),
             cell(pair, "seconds", ".2f"),
             cell(pair, "warm", ".2f").partition(" / ")[0],
+            cell(pair, "first", ".2f"),
             cell(pair, "peak_mib", ".0f"),
         )
         for model, pair in models.items()
@@ -113,6 +143,7 @@ def summary(models: dict[Path, Pair], soc: int) -> list[tuple[str, str, str]]:
         (f"Estimated NPU cycles, SoC {soc}", "cycles", list(models)),
         ("CPU time to open a session", "seconds", list(models)),
         ("The same with a warm `cache_dir`", "warm", list(models)),
+        ("CPU time to the first result, with the self-check", "first", list(models)),
         (f"Peak memory, the {len(largest)} largest models", "peak_mib", largest),
     ):
         if ratios := [ratio(models[model], key) for model in counted if key in models[model][0]]:
@@ -143,7 +174,7 @@ def machine(repeats: int) -> str:
     processor = named[1] if named else platform.machine()
     return (
         f"Measured on {os.cpu_count()} cores of {processor}, with Python "
-        f"{platform.python_version()}, {packages}.\nEach time to open is the best of {repeats}.\n"
+        f"{platform.python_version()}, {packages}.\nEach time to start is the best of {repeats}.\n"
     )
 
 

@@ -12,7 +12,6 @@ import functools
 import importlib
 import json
 import math
-import resource
 import statistics
 import sys
 import time
@@ -21,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+import psutil
 
 OURS, QUALCOMMS = "qnn_ep", "onnxruntime_qnn"
 ESTIMATES = {
@@ -59,14 +59,27 @@ def inputs_of(model: Path) -> dict[str, np.ndarray]:
     return dict(np.load(model.with_suffix(".inputs.npz")))
 
 
+def cpu_seconds() -> float:
+    """Of this process and its workers, living or not."""
+    me = psutil.Process()
+    return sum(sum(each.cpu_times()[:4]) for each in (me, *me.children(recursive=True)))
+
+
 def opening(provider: str, model: Path, options: Options) -> Result:
     """From importing the provider to an open session."""
-    start = time.process_time()
+    start = cpu_seconds()
     session = open_session(provider, model, options)
-    seconds = time.process_time() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    seconds = cpu_seconds() - start
     del session
-    return {"seconds": seconds, "peak_mib": peak}
+    return {"seconds": seconds}
+
+
+def first(provider: str, model: Path, options: Options) -> Result:
+    """From importing the provider to the first result."""
+    feed, start = inputs_of(model), cpu_seconds()
+    session = open_session(provider, model, options)
+    session.run(None, feed)
+    return {"first": cpu_seconds() - start}
 
 
 def own_share(provider: str, model: Path, options: Options) -> Result:
@@ -104,6 +117,8 @@ def running(provider: str, model: Path, options: Options) -> Result:
     """
     feed = inputs_of(model)
     sessions = {name: open_session(name, model, options) for name in (provider, QUALCOMMS)}
+    for session in sessions.values():
+        session.run(None, feed)  # The self-check's run.
     times: dict[str, list[float]] = {name: [] for name in sessions}
     while sum(times[provider]) < RUNNING_SECONDS:
         for name, session in sessions.items():
@@ -114,7 +129,8 @@ def running(provider: str, model: Path, options: Options) -> Result:
 
 
 KINDS: dict[str, Callable[[str, Path, Options], Result]] = {
-    function.__name__: function for function in (opening, own_share, cycles, accuracy, running)
+    function.__name__: function
+    for function in (opening, first, own_share, cycles, accuracy, running)
 }
 
 if __name__ == "__main__":

@@ -218,7 +218,7 @@ def _describe(placed: Placed, share: float, root: Placed | None) -> ExplainedNod
 def _meet_shapes(
     subject: Subject, session: ort.InferenceSession
 ) -> tuple[dict[str, Shape], list[str]]:
-    """Run the model, which compiles and checks its partitions. Returns the shapes seen, and notes."""
+    """Run the model, to compile and check its partitions. Returns the shapes seen, and notes."""
     provider = provider_of(session)
     unknown = [
         name

@@ -79,7 +79,7 @@ class Reference:
         found: set[str] = set()
         for node in self._exact.nodes:
             if is_about_quantization(node) or not found.isdisjoint(node.inputs):
-                types = ((y, self.graph.values[y].dtype) for y in node.outputs if y)
+                types = ((y, self._exact.values[y].dtype) for y in node.outputs if y)
                 found.update(y for y, t in types if t and t.kind in "iu" and t.itemsize <= 2)
         return found
 
