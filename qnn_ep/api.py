@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -104,12 +105,21 @@ def _add_provider(session_options: ort.SessionOptions, options: dict[str, str]) 
     """ONNX Runtime cannot copy session options, nor take a provider out of them again."""
     if session_options not in _added:
         session_options.add_provider_for_devices(_devices(), options)
+        _keep_float_biases(session_options)
         _added[session_options] = options
     elif _added[session_options] != options:
         raise OptionError(
             f"these SessionOptions already have the provider, with {_added[session_options]}; "
             "use new ones for other options"
         )
+
+
+def _keep_float_biases(session_options: ort.SessionOptions) -> None:
+    """ONNX Runtime's pass overflows a bias whose channel has a tiny scale. Ours does not."""
+    key, disabled = "optimization.disable_specified_optimizers", ["WeightBiasQuantization"]
+    with suppress(RuntimeError):  # The key is not set.
+        disabled.insert(0, session_options.get_session_config_entry(key))
+    session_options.add_session_config_entry(key, ";".join(disabled))
 
 
 def _explained(error: Exception, model: object, sessions: list[Session]) -> Exception:
@@ -140,6 +150,10 @@ def _as_text(options: Mapping[str, object]) -> dict[str, str]:
     def text(value: object) -> str:
         if isinstance(value, Mapping):
             return ",".join(f"{key}={text(item).replace(',', 'x')}" for key, item in value.items())
+        if isinstance(value, Set):
+            return ",".join(sorted(map(text, value)))
+        if isinstance(value, Iterator):
+            return text(list(value))
         if isinstance(value, list | tuple):
             return (";" if any(isinstance(v, Mapping) for v in value) else ",").join(
                 map(text, value)

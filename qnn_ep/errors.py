@@ -28,3 +28,7 @@ class Unsupported(Error):
 
 class QnnWarning(UserWarning):
     """Something that the user should know, although the work went on."""
+
+
+class NoSuchNode(QnnWarning):
+    """An option names a node that the model does not have."""

@@ -49,7 +49,10 @@ def _flag(text: str) -> bool:
 
 
 def _path(text: str) -> Path | None:
-    return Path(text).expanduser() if text else None
+    """False and None reach us as text. A folder of such a name can be written `./None`."""
+    if text.lower() == "true":
+        raise ValueError("expected a path")
+    return None if text.lower() in ("", "false", "none") else Path(text).expanduser()
 
 
 def _names(text: str) -> tuple[str, ...]:

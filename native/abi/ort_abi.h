@@ -43,6 +43,8 @@ enum OrtErrorCode : int { ORT_ERROR_CODES(ORT_ENUMERATOR) };
 enum OrtHardwareDeviceType : int { ORT_DEVICE_TYPES(ORT_ENUMERATOR) };
 enum OrtOpAttrType : int { ORT_ATTRIBUTE_TYPES(ORT_ENUMERATOR) };
 enum ONNXTensorElementDataType : int { ORT_ELEMENT_TYPES(ORT_ENUMERATOR) };
+enum OrtAllocatorType : int { ORT_ALLOCATOR_TYPES(ORT_ENUMERATOR) };
+enum OrtMemType : int { ORT_MEMORY_TYPES(ORT_ENUMERATOR) };
 #undef ORT_ENUMERATOR
 
 struct OrtApiBase {

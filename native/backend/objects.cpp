@@ -5,6 +5,9 @@
 
 namespace qnn_ep {
 
+// Nobody takes the events of a session that names no file for them.
+constexpr size_t kMaxEventsKept = 1 << 15;
+
 Backend::Backend(const QnnInterface_t& provider, std::shared_ptr<void> provider_owner,
                  QnnLog_Level_t log_level)
     : owner(std::move(provider_owner)),
@@ -123,7 +126,7 @@ std::vector<ProfileEvent> Graph::take_events() {
 }
 
 void Graph::collect_events() {
-  if (!profile_.value) return;
+  if (!profile_.value || events_.size() >= kMaxEventsKept) return;
   const QnnProfile_EventId_t* ids = nullptr;
   uint32_t count = 0;
   // A backend that only records has no events to give.

@@ -36,6 +36,16 @@ void read_arguments(const OrtKernelContext* context, std::vector<Argument>& argu
   }
 }
 
+py::list view_inputs(const OrtKernelContext* context, size_t count) {
+  py::list inputs;
+  for (size_t i = 0; i < count; ++i) inputs.append(view_tensor(input(context, i)));
+  return inputs;
+}
+
+std::runtime_error failure(const Program& program, const std::exception& error) {
+  return std::runtime_error("qnn_ep: " + program.label() + ": " + error.what());
+}
+
 }  // namespace
 
 FusedNode::FusedNode(const py::object& partition)
@@ -75,16 +85,20 @@ void FusedNode::compute(OrtKernelContext* context) {
       for (const auto& line : error.log) log.append(decode(line));
       return partition_.call("failed", error.what(), error.status, log).cast<std::string>();
     }));
+  } catch (const std::overflow_error& error) {
+    const size_t count = arguments.size();
+    const auto is_right = [&] {
+      return partition_.call("is_exact", view_inputs(context, count)).cast<bool>();
+    };
+    if (!with_python(is_right)) throw failure(*program, error);
   } catch (const std::exception& error) {
-    throw std::runtime_error("qnn_ep: " + program->label() + ": " + error.what());
+    throw failure(*program, error);
   }
 }
 
 std::shared_ptr<Program> FusedNode::handle_miss(OrtKernelContext* context, size_t input_count) {
   return with_python([&]() -> std::shared_ptr<Program> {
-    py::list inputs;
-    for (size_t i = 0; i < input_count; ++i) inputs.append(view_tensor(input(context, i)));
-    const py::object answer = partition_.call("miss", inputs);
+    const py::object answer = partition_.call("miss", view_inputs(context, input_count));
     if (py::isinstance<Program>(answer)) return answer.cast<std::shared_ptr<Program>>();
 
     size_t index = 0;

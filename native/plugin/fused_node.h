@@ -9,7 +9,7 @@ namespace qnn_ep {
 
 class FusedNode : public OrtNodeComputeInfo {
  public:
-  // `partition` has a `kernel`, and the methods `miss` and `failed`. Needs the GIL.
+  // `partition` has a `kernel`, and the methods `miss`, `failed` and `is_exact`. Needs the GIL.
   explicit FusedNode(const py::object& partition);
 
  private:

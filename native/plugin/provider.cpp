@@ -72,12 +72,14 @@ OrtNode* create_context_node(const py::tuple& record) {
 std::unique_ptr<Provider> Provider::open(const OrtSessionOptions* options) {
   return with_python([&] {
     const auto open = py::module_::import("qnn_ep.provider.watch").attr("open_session");
-    return std::make_unique<Provider>(open(read_config(options)));
+    return std::make_unique<Provider>(open(read_config(options)), options);
   });
 }
 
-Provider::Provider(const py::object& session)
-    : monitor_(session.attr("monitor").cast<std::shared_ptr<Monitor>>()), session_(session) {
+Provider::Provider(const py::object& session, const OrtSessionOptions* options)
+    : added_(options),
+      monitor_(session.attr("monitor").cast<std::shared_ptr<Monitor>>()),
+      session_(session) {
   GetName = [](const OrtEp*) { return kProviderName; };
   GetCapability = [](OrtEp* ep, const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
     return guarded([&] { provider(ep).claim_or_fail_later(graph, support); });
@@ -141,7 +143,14 @@ void Provider::claim_or_fail_later(const OrtGraph* graph, OrtEpGraphSupportInfo*
 
 void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
   const auto nodes = get_all(ort.Graph_GetNumNodes, ort.Graph_GetNodes, graph);
-  for (const py::handle claim : session_.call("claim", read_graph(graph))) {
+  const py::cpp_function find_replaced([this](const py::list& given) {
+    std::vector<std::string> names;
+    for (const py::handle name : given) names.push_back(name.cast<std::string>());
+    py::list found;
+    for (const std::string& name : added_.among(names)) found.append(decode(name));
+    return found;
+  });
+  for (const py::handle claim : session_.call("claim", read_graph(graph), find_replaced)) {
     const auto [indices, keeps_constants] = claim.cast<std::pair<py::list, bool>>();
     std::vector<const OrtNode*> group;
     for (const py::handle index : indices) group.push_back(nodes.at(index.cast<size_t>()));

@@ -1,6 +1,7 @@
 // The provider of one session. Its decisions are made by qnn_ep/provider/session.py.
 #pragma once
 
+#include "plugin/added_initializers.h"
 #include "plugin/ort.h"
 #include "plugin/python.h"
 #include "run/monitor.h"
@@ -12,7 +13,7 @@ constexpr const char* kProviderName = "PyQnnExecutionProvider";
 class Provider : public OrtEp {
  public:
   static std::unique_ptr<Provider> open(const OrtSessionOptions* options);
-  explicit Provider(const py::object& session);
+  Provider(const py::object& session, const OrtSessionOptions* options);
   ~Provider();
 
  private:
@@ -24,6 +25,7 @@ class Provider : public OrtEp {
   void apply_option(const char* key, const char* value);
   void notify(const char* method);
 
+  const AddedInitializers added_;
   const std::shared_ptr<Monitor> monitor_;
   const PythonObject session_;
   std::string failure_;

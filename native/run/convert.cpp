@@ -119,10 +119,19 @@ std::optional<std::string> find_beyond_int32(ElementType type, const void* data,
 }
 
 std::optional<std::string> find_saturated(ElementType type, const void* data, size_t count) {
-  if (type != ElementType::kInt64) return std::nullopt;
-  return find_first<int64_t>(data, count, [](int64_t v) {
-    return static_cast<int>(v >= INT32_MAX) | static_cast<int>(v <= INT32_MIN);
-  });
+  const auto at_limit = [](auto v) {
+    return static_cast<int>(static_cast<uint32_t>(v) - uint32_t{INT32_MAX} < 2);
+  };
+  switch (type) {
+    case ElementType::kInt64:
+      return find_first<int64_t>(data, count, at_limit);
+    case ElementType::kUint64:
+      return find_first<uint64_t>(data, count, at_limit);
+    case ElementType::kUint32:
+      return find_first<uint32_t>(data, count, at_limit);
+    default:
+      return std::nullopt;
+  }
 }
 
 std::optional<std::string> find_beyond_half(ElementType type, const void* data, size_t count) {

@@ -105,13 +105,16 @@ void Program::run(const std::vector<Argument>& arguments, const std::vector<void
   for (const Binding& binding : outputs_.bindings) {
     void* result = results[binding.port];
     if (binding.converter) binding.converter(binding.staging.data(), result, binding.count);
+    check_half_range(outputs_.ports[binding.port], result, binding.count);
+  }
+  if (!checks_.saturation) return;
+  for (const Binding& binding : outputs_.bindings) {
     const Port& port = outputs_.ports[binding.port];
-    check_half_range(port, result, binding.count);
-    if (!checks_.saturation) continue;
-    if (const auto value = find_saturated(port.type, result, binding.count)) {
-      throw std::range_error(port.label + " holds " + *value +
-                             ", the limit of the 32 bits that QNN computes integers in, so it may "
-                             "have overflowed; keep its node on the CPU with the cpu_nodes option");
+    if (const auto value = find_saturated(port.type, results[binding.port], binding.count)) {
+      throw std::overflow_error(
+          port.label + " holds " + *value +
+          ", the limit of the 32 bits that QNN computes integers in, so it may "
+          "have overflowed; keep its node on the CPU with the cpu_nodes option");
     }
   }
 }

@@ -34,7 +34,7 @@ size_t element_count(const Port& port);
 
 struct Checks {
   bool int32_range = false;  // Integer inputs must fit the 32 bits that the graph computes in.
-  bool saturation = false;   // An int64 output at the end of int32's range has overflowed.
+  bool saturation = false;   // A wider or unsigned output at int32's limit may have overflowed.
   bool half_range = false;   // Float inputs and outputs must be finite in half precision.
   bool quiet_log = false;    // The backend must log no error.
 };
@@ -45,7 +45,8 @@ class Program {
           std::vector<Port> outputs, Checks checks);
 
   bool accepts(const std::vector<Argument>& arguments) const;
-  // `results` holds a buffer for each of `outputs()`, in that order.
+  // `results` holds a buffer for each of `outputs()`, in that order. They are all written when
+  // the check for saturation throws std::overflow_error.
   void run(const std::vector<Argument>& arguments, const std::vector<void*>& results);
 
   const std::string& label() const { return label_; }

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,16 +34,44 @@ def check_readable(path: Path, what: str) -> None:
         raise InputError(f"the {what} '{path}' {problem}")
 
 
+def is_special(path: Path) -> bool:
+    """Whether it is a FIFO, a device or a socket, or a link to one."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def put_in_place(written: Path, path: Path) -> None:
+    """Move a finished file to `path`. A link or a special file stays, and gets the content."""
+    if is_special(path):
+        with written.open("rb") as source, path.open("wb") as sink:
+            shutil.copyfileobj(source, sink)
+    elif path.is_symlink() and written.parent != path.resolve().parent:
+        with atomic_write(path) as partial:  # The link may lead to another file system.
+            shutil.copyfile(written, partial)
+    else:
+        written.replace(path.resolve())
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which replaces `path` if the block succeeds."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    """Yield a path to write, whose content goes to `path` if the block succeeds."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.gettempdir()) if is_special(path) else path.resolve().parent
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f".{path.name}.{os.urandom(4).hex()}.partial"
         try:
             yield partial
-            partial.replace(path)
+            put_in_place(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write '{path}': {error.strerror}") from None
+
+
+def refuse_overwriting(outputs: Iterable[Path | None], read: Callable[[], Iterable[Path]]) -> None:
+    """`read` lists the files that a command reads. It is asked only if an output exists."""
+    if existing := [path for path in outputs if path and path.is_file()]:
+        for source in filter(Path.is_file, read()):
+            for path in filter(source.samefile, existing):
+                raise InputError(
+                    f"writing '{path}' would overwrite '{source}', which is being read"
+                )

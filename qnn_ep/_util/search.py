@@ -8,7 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from qnn_ep._util import progress
+from qnn_ep._util.text import some
+
 T = TypeVar("T")
+_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +37,14 @@ class _Spent(Exception):
 
 
 class _Search(Generic[T]):
-    def __init__(self, items: Sequence[T], fails: Callable[[list[T]], bool], budget: Budget):
-        self._items = items
+    def __init__(
+        self,
+        items: Sequence[T],
+        fails: Callable[[list[T]], bool],
+        budget: Budget,
+        name: Callable[[T], str],
+    ):
+        self._items, self._name = items, name
         self._fails = fails
         self._deadline = time.monotonic() + budget.seconds
         self._max_attempts = budget.attempts
@@ -49,8 +59,11 @@ class _Search(Generic[T]):
         if self.attempts >= self._max_attempts or time.monotonic() >= self._deadline:
             raise _Spent
         self.attempts += 1
-        if self._fails([self._items[index] for index in candidate]):
+        progress.advance(f"attempt {self.attempts}, {len(self.best)} of {len(self._items)} left")
+        if self._fails(kept := [self._items[index] for index in candidate]):
             self.best = candidate
+            names = some(list(map(self._name, kept)), _NAMES_SHOWN)
+            progress.learned("search", f"The fault shows with only these: {names}.")
             return True
         self._passing.add(candidate)
         return False
@@ -80,14 +93,18 @@ class _Search(Generic[T]):
 
 
 def minimize(
-    items: Sequence[T], fails: Callable[[list[T]], bool], budget: Budget | None = None
+    items: Sequence[T],
+    fails: Callable[[list[T]], bool],
+    budget: Budget | None = None,
+    name: Callable[[T], str] = str,
 ) -> Minimum[T]:
     """Shrink `items`, which are taken to fail as a whole, while `fails` holds.
 
     Bisects from the end and from the start, then drops ever shorter runs from the middle. `fails`
-    never sees an empty list or the same list twice, and it need not be monotonic.
+    never sees an empty list or the same list twice, and it need not be monotonic. `name` is for
+    telling the progress.
     """
-    search = _Search(items, fails, budget or Budget())
+    search = _Search(items, fails, budget or Budget(), name)
     complete = True
     try:
         search.trim_end()

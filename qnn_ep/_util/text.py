@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+_LIKE_A_TYPO = 0.7  # One letter of four may differ, but not one of three: 'npu' is not 'cpu'.
+
 
 def printable(text: str) -> str:
     """With control characters, such as a terminal's escape sequences, spelled out."""
@@ -28,9 +30,9 @@ def some(names: Sequence[str], shown: int) -> str:
     return f"{listed} and {len(names) - shown:,} more" if len(names) > shown else listed
 
 
-def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.0) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     by_lower = {name.lower(): name for name in known}
-    nearest = get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    nearest = get_close_matches(word.lower(), by_lower, n=1, cutoff=_LIKE_A_TYPO)
     return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""

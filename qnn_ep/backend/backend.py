@@ -79,20 +79,19 @@ class Backend:
         self._device_configs = configs.device_configs(options, self.target)
         self._validating_device: _native.Device | None = None
         with _soc_lock:
-            if self.target.is_htp and not is_arm64():
-                _refuse_other_memory_size(self)
+            self.adopt_chip(self.target.soc, options.vtcm_mb)
             for library in filter(None, (validator, executor)):
                 library.register(options.op_packages)
             self.device = self._create_device(executor)
             _open.add(self)
 
-    @property
-    def vtcm_mb(self) -> int:
-        return self.options.vtcm_mb or chips.chip(self.target.soc).vtcm_mb
-
-    @property
-    def chip(self) -> str:
-        return f"soc_model={self.target.soc} with {self.vtcm_mb} MB of VTCM"
+    def adopt_chip(self, soc: int, vtcm_mb: int) -> None:
+        """Say what its graphs are compiled for. A `vtcm_mb` of 0 is all that the chip has."""
+        with _soc_lock:
+            self.vtcm_mb = vtcm_mb or chips.chip(soc).vtcm_mb
+            self.chip = f"soc_model={soc} with {self.vtcm_mb} MB of VTCM"
+            if self.target.is_htp and not is_arm64():
+                _refuse_other_memory_size(self)
 
     def _create_device(self, library: Library) -> _native.Device:
         try:
@@ -240,6 +239,7 @@ def _refuse_other_memory_size(new: Backend) -> None:
     if conflicts():
         gc.collect()  # A session that is only waiting to be collected is not in the way.
     if found := conflicts():
+        _open.discard(new)
         raise OptionError(
             f"a session on {new.chip} would break the open one on {found[0]}, because the "
             "emulator has one size of VTCM for a process; close it, or use another process"

@@ -67,6 +67,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace, out: Output) -> int:
     try:
         return int(args.handler(args, out))
+    except KeyboardInterrupt:
+        for finding in out.steps.findings.values():
+            _say("so far", finding)
+        raise
     except BrokenPipeError:
         raise
     except Exception as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -13,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.text import count
 from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
@@ -26,9 +28,9 @@ from qnn_ep.tools.compilation import (
     dimensions_of,
     fixed_dimensions,
     given_inputs,
-    read_outline,
 )
-from qnn_ep.tools.inputs import draw_inputs
+from qnn_ep.tools.inputs import draw_inputs, read_outline
+from qnn_ep.tools.model_files import files_read
 from qnn_ep.tools.tune import Tuning, tune
 
 
@@ -40,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="the chip, such as SM8650; give several for one file each, named OUT_SOC.onnx",
     )
-    parser.add_argument("--out", type=user_path, help="the file to write (default: MODEL_ctx.onnx)")
+    parser.add_argument("--out", help="the file to write, or its folder (default: MODEL_ctx.onnx)")
     parser.add_argument("--embed", action="store_true", help="put the binary inside the model")
     parser.add_argument("--no-cpu", action="store_true", help="fail if a node stays on the CPU")
     parser.add_argument(
@@ -66,7 +68,8 @@ def run(args: argparse.Namespace, out: Output) -> int:
     dims = dimensions_of(specs, feed) | dict(args.dim)
     check_dimensions(specs, dims)
 
-    destination = args.out or args.model.with_stem(f"{args.model.stem}_ctx")
+    destination = _destination(args.model, args.out)
+    refuse_overwriting([destination], lambda: files_read(args.inputs))
     keywords = {"dims": dims, "embed": args.embed, "allow_cpu": not args.no_cpu, **options}
     # With --dim beside them, the inputs may have other sizes than the compiled model.
     if dimensions_of(specs, feed).items() <= dims.items():
@@ -100,6 +103,14 @@ def run(args: argparse.Namespace, out: Output) -> int:
         entry["tuning"] = asdict(tuning)
     out.result({"ok": True, "compiled": compiled})
     return 0
+
+
+def _destination(model: Path, out: str | None) -> Path:
+    default = model.with_name(f"{model.stem}_ctx.onnx")
+    if not out:
+        return default
+    is_folder = out.rstrip().endswith(("/", os.sep)) or user_path(out).is_dir()
+    return user_path(out) / default.name if is_folder else user_path(out)
 
 
 def _print_tuning(tuning: Tuning, out: Output) -> None:

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qnn_ep._util.text import printable
+from qnn_ep.cli.steps import Steps
 
 _UNWRAPPED = 10_000
 
@@ -26,7 +27,8 @@ class Output:
     def __init__(self, stream: TextIO, as_json: bool) -> None:
         self.stream, self.as_json = stream, as_json
         self._console = Console(file=stream, width=None if stream.isatty() else _UNWRAPPED)
-        self._status = Console(stderr=True)
+        self.steps = Steps(is_quiet=as_json)
+        self.progress = self.steps.step
 
     def line(self, text: str = "") -> None:
         if not self.as_json:
@@ -44,17 +46,6 @@ class Output:
             self._console.print(table)
         for line in captured.get().splitlines():
             print(line.rstrip(), file=self.stream, flush=True)
-
-    @contextmanager
-    def progress(self, text: str) -> Iterator[None]:
-        """A spinner on a terminal, and one line on any other standard error."""
-        if self._status.is_terminal:
-            with self._status.status(Text(printable(text))):
-                yield
-        else:
-            if not self.as_json:
-                print(f"{printable(text)}...", file=sys.stderr, flush=True)
-            yield
 
     def result(self, data: Mapping[str, Any]) -> None:
         if self.as_json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from qnn_ep._util.files import refuse_overwriting
 from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
 
@@ -44,8 +45,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, out: Output) -> int:
     from qnn_ep.options import parse_options
     from qnn_ep.saver.replay import replay
+    from qnn_ep.saver.trace import C_FILE, PARAMS_FILE, TRACE_FILE
     from qnn_ep.tools.array_files import load_arrays
+    from qnn_ep.tools.model_files import files_read
 
+    dump = [args.dump / name for name in (TRACE_FILE, PARAMS_FILE, C_FILE)]
+    refuse_overwriting([args.out], lambda: [*dump, *files_read(args.inputs)])
     chip = {} if args.soc_model is None else {"soc_model": args.soc_model}
     if args.c:
         out.line(f"Compiling the C file in {args.dump} and running it as a program.")

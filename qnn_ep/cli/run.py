@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import asdict
 
 import qnn_ep
+from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.reference import cpu_session
 from qnn_ep._util.resources import is_arm64
 from qnn_ep._util.text import count
@@ -16,7 +17,8 @@ from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
 from qnn_ep.tools import trial
 from qnn_ep.tools.array_files import load_arrays, save_arrays
-from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs
+from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs, sizes_option
+from qnn_ep.tools.model_files import files_read, files_written_by
 from qnn_ep.tools.wording import USELESS, USELESS_DB
 
 _REFUSALS_SHOWN = 5
@@ -38,16 +40,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, out: Output) -> int:
     given = load_arrays(args.inputs) if args.inputs else None
-    with qnn_ep.record(args.record) if args.record else nullcontext():
+    options, dims = dict(args.option), dict(args.dim)
+    written = args.out, *files_written_by(options)
+    refuse_overwriting(written, lambda: files_read(args.model, args.inputs))
+    options |= sizes_option(args.model, given, dims, options)
+    with qnn_ep.record(args.record) if args.record else nullcontext() as dump:
         with out.progress(f"Compiling {args.model.name}"):
             start = time.perf_counter()
-            session = qnn_ep.session(args.model, None, **dict(args.option))
+            session = qnn_ep.session(args.model, None, **options)
             open_seconds = time.perf_counter() - start
         specs = input_specs(session)
-        feed = draw_inputs(specs, dict(args.dim)) if given is None else fit_inputs(specs, given)
+        feed = draw_inputs(specs, dims) if given is None else fit_inputs(specs, given)
+        print_placement(planned := trial.placement_of(session), out)
         with out.progress("Running"):
             outputs, run_seconds = trial.timed_run(session, feed)
         placement = trial.placement_of(session)
+        if placement != planned:
+            print_placement(placement, out, "After the run")
         obstacle = _why_no_comparison(session)
         del session  # A dump ends with the calls that free the session.
     if args.out:
@@ -58,7 +67,6 @@ def run(args: argparse.Namespace, out: Output) -> int:
             errors = trial.deviations(trial.timed_run(cpu_session(args.model), feed)[0], outputs)
     failed = [error.name for error in errors if error.sqnr_db < args.min_sqnr]
 
-    print_placement(placement, out)
     emulated = placement.backend == "htp" and not is_arm64()
     note = " (on the emulator, which says nothing of a device)" if emulated else ""
     out.line(f"Time: {open_seconds:.2f} s to open, {run_seconds * 1e3:.1f} ms to run{note}")
@@ -69,6 +77,8 @@ def run(args: argparse.Namespace, out: Output) -> int:
         out.table(("Output", "Max error", "SQNR dB"), rows)
     if any(error.sqnr_db < USELESS_DB for error in errors):
         out.line(USELESS)
+    if dump:
+        out.line(f"Recorded to {dump}; `qnn-ep replay` replays it")
     if failed:
         out.line(f"FAILED: below {args.min_sqnr:g} dB: {', '.join(failed)}")
     out.result(
@@ -76,6 +86,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
             "ok": not failed,
             **describe_placement(placement),
             "emulated": emulated,
+            "dump": dump,
             "open_seconds": open_seconds,
             "run_seconds": run_seconds,
             "outputs": [asdict(error) for error in errors],
@@ -93,9 +104,11 @@ def _why_no_comparison(session: object) -> str:
     return ""
 
 
-def print_placement(placement: trial.PlacementCounts, out: Output) -> None:
+def print_placement(
+    placement: trial.PlacementCounts, out: Output, title: str = "Placement"
+) -> None:
     out.line(
-        f"Placement: {count(placement.backend_nodes, 'node')} on {placement.backend.upper()} in "
+        f"{title}: {count(placement.backend_nodes, 'node')} on {placement.backend.upper()} in "
         f"{count(placement.partitions, 'partition')}, {len(placement.refusals)} on the CPU provider"
     )
     if placement.repairs:

@@ -74,7 +74,7 @@ class Emitter:
         if op in FOLDS and all(x.is_constant and not x.encoding for x in operands):
             fold = FOLDS[op]
             return constants.deferred(
-                size, output.dtype, lambda: fold(*(x.value for x in operands), **params)
+                size, output.dtype, lambda: fold(*(x.value for x in operands), **params), *operands
             )
         return self.emit_into(op, operands, [output], **params)[0]
 

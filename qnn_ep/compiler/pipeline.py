@@ -142,7 +142,7 @@ def new_rewriter(backend: Backend, options: Options) -> Rewriter:
 def form_units(graph: SourceGraph, untouchable: Collection[SourceNode]) -> list[Unit]:
     """Fusions go first, since they see through no QuantizeLinear."""
     units = fuse(graph, FUSIONS, untouchable)
-    if any(node.op in ("Cos", "Sin") for node in graph.nodes):
+    if any(node.op in ("Cos", "Sin") for node in graph.whole.nodes):
         known = shape_derived(graph) | {v.name for v in graph.values.values() if v.is_constant}
         units = group_angles(graph, units, single_nodes(units, untouchable), known)
     return group_qdq(graph, units, untouchable)

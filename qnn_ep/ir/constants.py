@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -13,20 +13,34 @@ from qnn_ep.ir.tensor import Array, DType, Shape, Tensor
 
 # Larger constants are computed when they are handed to the backend, and freed at once.
 _EAGER_ELEMENTS = 1 << 14
+# Unless that takes more steps than this. An operand counts each time that it is read, so without a
+# limit the work would double with every op that reads one twice.
+_MOST_DEFERRED_STEPS = 12
 
 
-def deferred(shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Tensor:
-    """A constant whose elements `compute` returns, in any shape of the right size."""
+@dataclass(eq=False)
+class _Deferred:
+    evaluate: Callable[[], Array]
+    steps: int
+
+    def __call__(self) -> Array:
+        return self.evaluate()
+
+
+def deferred(shape: Shape, dtype: DType, compute: Callable[[], Array], *operands: Tensor) -> Tensor:
+    """A constant whose elements `compute` makes of `operands`, in any shape of the right size."""
 
     def evaluate() -> Array:
         with np.errstate(all="ignore"):
             return np.asarray(compute()).astype(dtype, copy=False).reshape(shape)
 
-    return Tensor(shape, dtype, data=evaluate() if prod(shape) <= _EAGER_ELEMENTS else evaluate)
+    steps = 1 + sum(x.data.steps for x in operands if isinstance(x.data, _Deferred))
+    is_eager = prod(shape) <= _EAGER_ELEMENTS or steps > _MOST_DEFERRED_STEPS
+    return Tensor(shape, dtype, data=evaluate() if is_eager else _Deferred(evaluate, steps))
 
 
 def transposed(x: Tensor, perm: Sequence[int]) -> Tensor:
-    moved = deferred(tuple(x.shape[i] for i in perm), x.dtype, lambda: x.value.transpose(perm))
+    moved = deferred(tuple(x.shape[i] for i in perm), x.dtype, lambda: x.value.transpose(perm), x)
     encoding = x.encoding
     if encoding and encoding.axis is not None:
         encoding = replace(encoding, axis=list(perm).index(encoding.axis))
@@ -45,7 +59,7 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
         quantized = x.quantized and reshaped(x.quantized, shape)
     except Unsupported:
         quantized = None  # The float values remain.
-    data = deferred(shape, x.dtype, lambda: x.value).data
+    data = deferred(shape, x.dtype, lambda: x.value, x).data
     return Tensor(shape, x.dtype, encoding, data, quantized, x.pinned)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -30,6 +30,7 @@ PACKED = {
     25: (2, np.dtype("u1")), 26: (2, np.dtype("i1")),
 }  # fmt: skip
 FUSED = "qnn_ep"  # The domain of the nodes that fusions make up. No model contains them.
+_SHORT_CONSTANT = 16
 NEWEST = 10_000  # The version of a node that a pass made up.
 
 
@@ -102,6 +103,25 @@ class SourceGraph:
     name: str = ""
     is_subgraph: bool = False
     model_path: Path | None = None
+    replaced: frozenset[str] = frozenset()  # Constants that will have other values in a run.
+    cut_from: SourceGraph | None = None  # For a partition by itself.
+
+    @cached_property
+    def whole(self) -> SourceGraph:
+        """With the nodes around a partition, for questions about what becomes of a value."""
+        return self.cut_from.with_data_of(self.values) if self.cut_from else self
+
+    @cached_property
+    def resizable(self) -> frozenset[str]:
+        """What is computed from inputs with open sizes. A size that it declares may be stale."""
+        if self.cut_from:
+            return self.cut_from.resizable
+        outside = (value for name, value in self.values.items() if name not in self.producers)
+        found = {v.name for v in outside if v.shape is not None and v.static_shape is None}
+        for node in self.nodes if found else ():
+            if not found.isdisjoint(node.reads):
+                found.update(node.outputs)
+        return frozenset(found)
 
     @cached_property
     def producers(self) -> dict[str, SourceNode]:
@@ -142,12 +162,23 @@ class SourceGraph:
         return replace(self, values={**self.values, **filled})
 
     def without_data(self) -> SourceGraph:
-        """The same graph, safe to keep after the callback."""
-        values = {
-            name: value if value.data is None else replace(value, data=None)
-            for name, value in self.values.items()
-        }
+        """The same graph, safe to keep after the callback. Scalars and short lists stay."""
+
+        def detached(value: Value) -> Value:
+            is_short = prod(value.static_shape or ()) <= _SHORT_CONSTANT
+            return replace(value, data=np.array(value.array) if is_short else None)
+
+        values = {name: v if v.data is None else detached(v) for name, v in self.values.items()}
         return replace(self, values=values)
+
+    def settle_subgraphs(self, keeping: Collection[SourceNode]) -> None:
+        """Nodes outlive the callback. Those in `keeping` get copies of their bodies' constants."""
+        for node in self.nodes:
+            for name, body in node.attributes.items():
+                if isinstance(body, SourceGraph):
+                    body.settle_subgraphs(body.nodes if node in keeping else ())
+                    settled = body.with_own_data() if node in keeping else body.without_data()
+                    node.attributes[name] = settled
 
 
 def read_graph(raw: tuple[Any, ...]) -> SourceGraph:
@@ -199,7 +230,7 @@ _ATTRIBUTE_READERS: dict[int, Callable[[Any], Any]] = {
     4: lambda payload: tuple(memoryview(payload).cast("f")),
     5: _read_text,
     6: lambda payload: tuple(map(_read_text, payload.split(b"\0")[:-1])),
-    7: lambda payload: read_graph(payload).with_own_data(),  # Nodes outlive the callback.
+    7: read_graph,
     8: lambda payload: read_value("", 0, None, payload).array,
 }
 _BINARY_ATTRIBUTES = ("ep_cache_context",)
@@ -223,4 +254,12 @@ def _read_node(
     attributes: list[tuple[str, int, Any]],
 ) -> SourceNode:
     values = {attribute[0]: _read_attribute(*attribute) for attribute in attributes}
+    for key, body in values.items():
+        if isinstance(body, SourceGraph):  # What it reads from outside is the outer graph's.
+            values[key] = _without(body, frozenset(implicit_inputs))
     return SourceNode(op, inputs, outputs, values, domain, version, name, implicit_inputs, provider)
+
+
+def _without(body: SourceGraph, outer: frozenset[str]) -> SourceGraph:
+    values = {n: replace(v, data=None) if n in outer else v for n, v in body.values.items()}
+    return replace(body, values=values)

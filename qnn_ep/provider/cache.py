@@ -63,7 +63,7 @@ class Cache:
             )
             return make()
         path = self._folder / f"{self._key(graph, context)}.qnn"
-        if path.exists():
+        if os.path.exists(path):  # noqa: PTH110 - pathlib raises if the folder is closed to us.
             try:
                 return _remembering(self._read(path, graph), path)
             except (Error, OSError, ValueError, LookupError, TypeError) as error:

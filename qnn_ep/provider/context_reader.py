@@ -70,7 +70,7 @@ class ContextReader:
         if len(own) == 1:
             return next(iter(own.values()))
         for graphs in (own, *self._loaded):
-            for name in (node.name, node.attributes.get("partition_name", "")):
+            for name in (node.attributes.get("partition_name", ""), node.name):
                 if name in graphs:
                     return graphs[name]
         raise InputError(f"no context binary of the model has a graph for node '{node.label}'")
@@ -82,7 +82,9 @@ class ContextReader:
         if node.attributes.get("embed_mode", 1):
             what = f"the context binary in node '{node.label}'"
             return self._open(node, content, _embedded_reader(graph, node, content), what)
-        path = _binary_path(graph.model_path or self._stand_in_path, content, node)
+        path = _binary_path(
+            _file_of(graph) or self._stand_in_path or graph.model_path, content, node
+        )
         read = binary.file_reader(path, "context binary")
         key = path.resolve(), path.stat().st_mtime_ns
         graphs = _shared.get(key) if self._shares else None
@@ -100,8 +102,16 @@ class ContextReader:
             raise InputError(f"{what} is truncated, or belongs to another model: {cause}")
         if "crc32" in notes and zlib.crc32(data) != notes["crc32"]:
             raise InputError(f"{what} is damaged, or belongs to another model: wrong checksum")
+        if isinstance(soc := notes.get("soc_model"), int):
+            vtcm_mb = notes.get("vtcm_mb")
+            self._backend.adopt_chip(soc, vtcm_mb if isinstance(vtcm_mb, int) else 0)
         sdk = str(node.attributes.get("ep_sdk_version", ""))[:64]
         return _Graphs(binary.load(self._backend, data, read, what, sdk))
+
+
+def _file_of(graph: SourceGraph) -> Path | None:
+    """ONNX Runtime makes up a path when it is told of a folder for external weights."""
+    return graph.model_path if graph.model_path and graph.model_path.is_file() else None
 
 
 def _notes(node: SourceNode) -> Mapping[str, object]:
@@ -141,9 +151,10 @@ def _binary_path(model: Path | None, content: bytes, node: SourceNode) -> Path:
 
 
 def _embedded_reader(graph: SourceGraph, node: SourceNode, content: bytes) -> Callable[[], Binary]:
-    if graph.model_path is None or graph.is_subgraph or graph.model_path.suffix == ".ort":
+    path = _file_of(graph)
+    if path is None or graph.is_subgraph or path.suffix == ".ort":
         return lambda: content
-    read_model, outputs = binary.file_reader(graph.model_path.absolute(), "model"), node.outputs
+    read_model, outputs = binary.file_reader(path.absolute(), "model"), node.outputs
 
     def read() -> bytes:
         import onnx

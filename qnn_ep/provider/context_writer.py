@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import threading
+import warnings
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from qnn_ep import _native
 from qnn_ep._util.files import atomic_write
 from qnn_ep.backend.backend import Backend
 from qnn_ep.compiler.partition.plan import Partition
-from qnn_ep.errors import InputError
+from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.context_reader import NOTES_KEY, SOURCE
 
@@ -34,6 +35,8 @@ class _Group:
 
     context: _native.Context
     path: Path
+    graphs: set[str] = field(default_factory=set)
+    members: set[Path] = field(default_factory=set)  # Where each would have put its own binary.
 
 
 _group: _Group | None = None
@@ -55,9 +58,11 @@ class ContextWriter:
         executable = partition.variants[0].executable
         assert executable, "a portable partition has a graph"
         notes: dict[str, Any] = {"format": FORMAT_VERSION, "soc_model": self._backend.target.soc}
+        if vtcm_mb := self._backend.options.vtcm_mb:
+            notes["vtcm_mb"] = vtcm_mb
         attributes: dict[str, int | bytes] = {
             "source": SOURCE.encode(),
-            "partition_name": (name if self._config.shares_contexts else executable.name).encode(),
+            "partition_name": executable.name.encode(),
             "ep_sdk_version": self._backend.library.native.build_id.encode(),
             "embed_mode": int(self._config.embeds_context),
         }
@@ -94,19 +99,30 @@ class ContextWriter:
         self, partition: Partition, name: str, model_path: Path | None
     ) -> dict[str, int | bytes]:
         global _group
-        graph, path = partition.variants[0].graph, self._binary_path(model_path)
+        graph, path = partition.variants[0].graph, self._binary_path(model_path).absolute()
         assert graph, "the planner keeps the graphs of a session that shares contexts"
         with _group_lock, self._backend.selected():
             if not self._group:
+                if _group and (path.parent != _group.path.parent or path in _group.members):
+                    _end_unfinished(_group, path)
+                    _group = None
                 _group = _group or _Group(self._backend.new_context(shares_weights=True), path)
+                _group.members.add(path)
             group = self._group = self._group or _group
             assert group
-            if path.absolute().parent != group.path.absolute().parent:
-                raise InputError(f"models that share '{group.path}' must be written beside it")
-            self._backend.compile(graph, name, group.context)
+            name = _unused_name(group, name)
+            try:
+                self._backend.compile(graph, name, group.context)
+            except BaseException:
+                _group = None  # A failed graph stays in its context, and spoils it.
+                raise
         if self._written:
-            return {"main_context": 0}
-        return {"main_context": 1, "ep_cache_context": group.path.name.encode()}
+            return {"partition_name": name.encode(), "main_context": 0}
+        return {
+            "partition_name": name.encode(),
+            "main_context": 1,
+            "ep_cache_context": group.path.name.encode(),
+        }
 
     def _binary_path(self, model_path: Path | None) -> Path:
         model = self._config.context_path
@@ -116,6 +132,32 @@ class ContextWriter:
             raise InputError("set ep.context_file_path, or embed the binary: the model has no path")
         number = f"_{self._written}" if self._written else ""
         return model.with_name(f"{model.stem}_qnn{number}.bin")
+
+
+def _unused_name(group: _Group, name: str) -> str:
+    """ONNX Runtime names a node after its model's path, so one model can come with a name twice."""
+    if name in group.graphs:
+        name = f"{name}_{len(group.graphs)}"
+        warnings.warn(
+            f"one model is compiled twice into '{group.path}'. Qualcomm's provider would take the "
+            "first graph for both; for that provider, compile copies that have other file names",
+            QnnWarning,
+            stacklevel=2,
+        )
+    group.graphs.add(name)
+    return name
+
+
+def _end_unfinished(group: _Group, newcomer: Path) -> None:
+    """Its last session failed, or never came. The models that it has written get their binary."""
+    warnings.warn(
+        f"the models that share '{group.path}' never had ep.stop_share_ep_contexts; that group "
+        f"ends here, and a new one begins with '{newcomer}'. Models that share lie in one folder",
+        QnnWarning,
+        stacklevel=2,
+    )
+    if group.path.parent.is_dir():
+        _write(group.path, group.context.binary())
 
 
 def _write(path: Path, data: bytes) -> None:

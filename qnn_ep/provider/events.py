@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
 
@@ -51,16 +51,22 @@ class Source(Protocol):
     def listeners_changed(self) -> None: ...
 
 
-# Held while a listener is introduced, so that it hears of a session before its runs.
+@dataclass(eq=False)
+class _Subscription:
+    listener: Listener
+    # By session. While the listener is being told of a session, that session's events wait here.
+    waiting: dict[int, list[Event]] = field(default_factory=dict)
+
+
+# Never held while a listener is called: that may wait for a thread which is calling us.
 _lock = threading.RLock()
 _sessions: dict[int, Source] = {}
-_listeners: list[Listener] = []
+_subscriptions: list[_Subscription] = []
 
 
 def state() -> list[SessionState]:
     """Every open session of this provider, oldest first."""
-    with _lock:
-        return [session.state() for session in list(_sessions.values())]
+    return [session.state() for session in list(_sessions.values())]
 
 
 def add_listener(listener: Listener) -> None:
@@ -69,43 +75,68 @@ def add_listener(listener: Listener) -> None:
     It is called on the thread that opens or runs the session.
     """
     with _lock:
-        _listeners.append(listener)
-        for session in list(_sessions.values()):
+        sessions = list(_sessions.values())
+        subscription = _Subscription(listener, {session.id: [] for session in sessions})
+        _subscriptions.append(subscription)
+        for session in sessions:
             session.listeners_changed()
-            _deliver(listener, Event("session", session.id, session.state()))
+    for session in sessions:
+        _introduce(subscription, session)
 
 
 def remove_listener(listener: Listener) -> None:
     with _lock:
-        _listeners[:] = [other for other in _listeners if other != listener]
+        _subscriptions[:] = [each for each in _subscriptions if each.listener != listener]
         for session in list(_sessions.values()):
             session.listeners_changed()
 
 
 def has_listeners() -> bool:
-    return bool(_listeners)
+    return bool(_subscriptions)
 
 
 def opened(session: Source) -> None:
     with _lock:
-        if session.id not in _sessions:
-            _sessions[session.id] = session
-            session.listeners_changed()
-            if _listeners:
-                emit(Event("session", session.id, session.state()))
+        if session.id in _sessions:
+            return
+        _sessions[session.id] = session
+        session.listeners_changed()
+        subscriptions = list(_subscriptions)
+        for subscription in subscriptions:
+            subscription.waiting[session.id] = []
+    for subscription in subscriptions:
+        _introduce(subscription, session)
 
 
 def closed(session: Source) -> None:
     with _lock:
-        if _sessions.pop(session.id, None):
-            emit(Event("close", session.id))
+        was_open, subscriptions = _sessions.pop(session.id, None), list(_subscriptions)
+    if was_open:
+        _send(Event("close", session.id), subscriptions)
 
 
 def emit(event: Event) -> None:
-    with _lock:
-        listeners = list(_listeners)
-    for listener in listeners:
-        _deliver(listener, event)
+    _send(event, list(_subscriptions))
+
+
+def _send(event: Event, subscriptions: list[_Subscription]) -> None:
+    for subscription in subscriptions:
+        with _lock:
+            if event.session_id in subscription.waiting:
+                subscription.waiting[event.session_id].append(event)
+                continue
+        _deliver(subscription.listener, event)
+
+
+def _introduce(subscription: _Subscription, session: Source) -> None:
+    event = Event("session", session.id, session.state())
+    while True:
+        _deliver(subscription.listener, event)
+        with _lock:
+            if not subscription.waiting[session.id]:
+                del subscription.waiting[session.id]
+                return
+            event = subscription.waiting[session.id].pop(0)
 
 
 def _deliver(listener: Listener, event: Event) -> None:

@@ -44,6 +44,9 @@ def _chunks(item: object) -> Iterator[bytes | memoryview]:
         yield from _chunks([(n.op, n.domain, n.version, n.name, n.provider) for n in nodes])
         yield from _chunks([(n.inputs, n.outputs, n.implicit_inputs, *n.attributes) for n in nodes])
         yield from _chunks([(v.name, v.element_type, v.shape, v.data is None) for v in values])
+        yield from _chunks(sorted(item.replaced))
+        if item.cut_from:  # What reads a partition's outputs has a say in how it is lowered.
+            yield from _chunks([(n.op, n.inputs, n.outputs) for n in item.cut_from.nodes])
         for node in nodes:
             for attribute in node.attributes.values():
                 yield from _chunks(attribute)

@@ -12,13 +12,14 @@ from typing import Any
 from qnn_ep import _native
 from qnn_ep.backend.calls import ProgramSpec
 from qnn_ep.backend.library import forward_log
-from qnn_ep.backend.program import Checks, Port, Variant
+from qnn_ep.backend.program import NO_CHECKS, Checks, Port, Variant
 from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal, RefusedAt
 from qnn_ep.compiler.partition.remedies import Remedy, Repair
 from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, InputError, QnnWarning
 from qnn_ep.ir.source import SourceGraph, Value, read_value
 from qnn_ep.ir.tensor import Array
+from qnn_ep.provider.overflow import has_true_limits, may_overflow
 from qnn_ep.provider.planning import Planning
 from qnn_ep.provider.schedule import Schedule
 
@@ -79,9 +80,11 @@ class FusedNode:
         self._connection, self._lock = planning.connection, threading.RLock()
         debug, is_htp = planning.options.debug, self._connection.backend.target.is_htp
         self._checks: Checks = {
-            "int32_range": True, "saturation": is_htp, "half_range": debug and is_htp,
+            "int32_range": True,
+            "saturation": is_htp and may_overflow(model, partition),
+            "half_range": debug and is_htp,
             "quiet_log": debug,
-        }  # fmt: skip
+        }
         self._has_warned_unchecked = False
         self.specializations = [self._specialize(variant) for variant in partition.variants]
         self._install()
@@ -99,10 +102,8 @@ class FusedNode:
 
     def miss(self, tensors: Sequence[Any]) -> Any:
         """No program takes these inputs. Returns one that does, or else the outputs."""
-        given = zip(self.inputs, tensors, strict=True)
-        values = {name: read_value(name, 0, None, tensor) for name, tensor in given}
         with self._lock:
-            values = {**self._constants, **values}
+            values = self._values(tensors)
             taking = (each for each in self.specializations if each.takes(values))
             found = next(taking, None) or self._add_specialization(values)
             if found:
@@ -115,8 +116,25 @@ class FusedNode:
         if results is None and program:
             return program
         if results is None:
-            results = self._run(found, values) if found else self._fall_back(values)
+            results = self._run_pieces(found, values) if found else self._fall_back(values)
         return [results[name] for name in self.outputs]
+
+    def is_exact(self, tensors: Sequence[Any]) -> bool:
+        """The run on these inputs had an integer output at the limit of 32 bits."""
+        values = self._values(tensors)
+        found = next((each for each in self.specializations if each.takes(values)), None)
+        return found is not None and self._has_true_limits(
+            values, self._run(found, values, NO_CHECKS)
+        )
+
+    def _has_true_limits(self, values: Mapping[str, Value], results: Mapping[str, Array]) -> bool:
+        if self.partition.is_compiled:
+            return False
+        return has_true_limits(self.partition.subgraph(self._model, values), values, results)
+
+    def _values(self, tensors: Sequence[Any]) -> dict[str, Value]:
+        given = zip(self.inputs, tensors, strict=True)
+        return {**self._constants, **{name: read_value(name, 0, None, x) for name, x in given}}
 
     def failed(self, call: str, status: int, log: Sequence[str]) -> str:
         """The message for a run that the backend failed."""
@@ -166,14 +184,22 @@ class FusedNode:
         running = [program for program in self.kernel.programs if program in wanted]
         self.kernel.programs = [program for program in wanted if program not in running] + running
         needs_cpu = (self._is_on_trial(x) or x.schedule.refusals for x in self.specializations)
-        if not any(needs_cpu):
+        if not any(needs_cpu) and not self._checks["saturation"]:
             self._constants = {}
 
-    def _run(self, each: Specialization, values: Mapping[str, Value]) -> Mapping[str, Array]:
+    def _run_pieces(self, each: Specialization, values: Mapping[str, Value]) -> Mapping[str, Array]:
+        try:
+            return self._run(each, values, self._checks)
+        except OverflowError:
+            if self._has_true_limits(values, results := self._run(each, values, NO_CHECKS)):
+                return results
+            raise
+
+    def _run(
+        self, each: Specialization, values: Mapping[str, Value], checks: Checks
+    ) -> Mapping[str, Array]:
         def run_variant(variant: Variant, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-            return self._routed(each, variant).run(
-                self.partition.label, arrays, self._checks, _here
-            )
+            return self._routed(each, variant).run(self.partition.label, arrays, checks, _here)
 
         return each.schedule.run(values, run_variant)
 
@@ -183,12 +209,11 @@ class FusedNode:
         return each.routed[variant]
 
     def _try(self, each: Specialization, values: Mapping[str, Value]) -> Mapping[str, Array] | None:
-        """A run on trial. None if it is to be made again here, for a recording or a profile."""
+        """A run on trial. None if it is to be made again here, to be observed or for its checks."""
         backend = self._connection.backend
         in_worker = backend.runs_in_worker and each.status is Status.UNTRIED
-        # The check sees an overflow better, and can repair it.
         is_checked = self._planning.verify_mode(self.partition) != "off"
-        checks = {**self._checks, "saturation": self._checks["saturation"] and not is_checked}
+        checks = {**self._checks, "saturation": False}  # The check sees it better, and repairs it.
 
         def run_variant(variant: Variant, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
             if each.status is not Status.UNTRIED:
@@ -202,6 +227,7 @@ class FusedNode:
             if results is None and each.status is Status.UNTRIED:
                 results = each.schedule.run(values, run_variant)
                 each.status = Status.UNCHECKED
+                results = None if self._checks["saturation"] else results
         except (BackendDied, CallError) as error:
             hint = "" if is_checked else "; with verify=first, the node is found and repaired"
             raise BackendError(f"{self.partition.label}: {error}{hint}") from error

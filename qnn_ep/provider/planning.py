@@ -51,8 +51,8 @@ class Planning:
 
     def verify_mode(self, partition: Partition) -> str:
         """A Saver computes nothing, and a compiled model has no nodes left to compare with."""
-        is_compiled = partition.units[0][0].op == "EPContext"
-        return self.options.verify_mode if self.connection.computes and not is_compiled else "off"
+        can_compare = self.connection.computes and not partition.is_compiled
+        return self.options.verify_mode if can_compare else "off"
 
     @cached_property
     def settings(self) -> Settings:

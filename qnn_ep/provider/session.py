@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +13,16 @@ from qnn_ep.backend.executable import Executable
 from qnn_ep.backend.library import forward_log
 from qnn_ep.backend.power import Power
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal
-from qnn_ep.compiler.partition.remedies import Repair
+from qnn_ep.compiler.partition.remedies import Repair, warn_of_unmatched
 from qnn_ep.errors import InputError
-from qnn_ep.ir.source import Value, read_graph
+from qnn_ep.ir.source import SourceNode, Value, read_graph
 from qnn_ep.options import Options, parse_options, parse_value
 from qnn_ep.provider import events, run_options
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
 from qnn_ep.provider.dynamic_node import DynamicNode
 from qnn_ep.provider.fused_node import FusedNode, Status
+from qnn_ep.provider.overflow import may_overflow
 from qnn_ep.provider.placement import least_status, where_it_runs
 from qnn_ep.provider.planning import Planning
 from qnn_ep.provider.weights import spilled_constants
@@ -50,6 +51,9 @@ class Session:
         self.id, self.config, self.options = next(_ids), config, _read_options(config)
         self.monitor = _native.Monitor()
         self.connection = Connection(self.options, config.options)
+        # Kept apart, since `state` may be asked on one thread while another closes the session.
+        backend = self.connection.backend
+        self._backend_facts = backend.library.kind, str(backend.library.path), backend.target.soc
         self.plans: list[Plan] = []
         self.nodes: list[FusedNode] = []
         self._constants: dict[str, Mapping[str, Value]] = {}  # From `claim` to `compile`.
@@ -68,13 +72,25 @@ class Session:
             raise InputError("a Saver that computes nothing has no context binary to write")
         return ContextWriter(self.connection.backend, self.config)
 
-    def claim(self, raw_graph: tuple[Any, ...]) -> list[tuple[list[int], bool]]:
+    def claim(
+        self, raw_graph: tuple[Any, ...], find_replaced: Callable[[list[bytes]], list[str]]
+    ) -> list[tuple[list[int], bool]]:
         """The positions of each partition's nodes, and whether it needs its constants later."""
         graph = read_graph(raw_graph)
-        plan = self._planning.plan(graph)
+        constants = (v.name for v in graph.values.values() if v.is_constant)
+        names = [name.encode(errors="surrogateescape") for name in constants]
+        graph.replaced = frozenset(find_replaced(names))
+        claimed: Collection[SourceNode] = ()
+        try:
+            plan = self._planning.plan(graph)
+            claimed = {node for partition in plan.partitions for node in partition.nodes}
+        finally:
+            graph.settle_subgraphs(claimed)
         self.plans.append(plan)
         for partition in plan.partitions:
-            if not partition.is_dynamic and self._will_be_checked(partition):
+            if partition.is_dynamic:
+                continue
+            if self._will_be_checked(partition) or may_overflow(graph, partition):
                 self._constants[partition.name] = spilled_constants(graph, partition)
         if not plan.partitions:
             self._finish_graph()
@@ -118,6 +134,8 @@ class Session:
         if not self.plans[-1].graph.is_subgraph:  # Subgraphs come first.
             if self._writer:
                 self._writer.finish()
+            if sum(not plan.graph.is_subgraph for plan in self.plans) == 1:
+                warn_of_unmatched([plan.graph for plan in self.plans], self.options)
             events.opened(self)
 
     def refusals(self) -> list[Refusal]:
@@ -132,15 +150,13 @@ class Session:
         return [*planned.values(), *(repair for node in self.nodes for repair in node.repairs)]
 
     def state(self) -> events.SessionState:
-        backend, path = self.connection.backend, self.plans[-1].graph.model_path
+        path = self.plans[-1].graph.model_path
         return events.SessionState(
             self.id,
             str(path) if path else None,
             dict(self.config.entries),
             dict(self.config.options),
-            backend.library.kind,
-            str(backend.library.path),
-            backend.target.soc,
+            *self._backend_facts,
             tuple(
                 events.PartitionState(
                     partition.name,

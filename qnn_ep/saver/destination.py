@@ -15,6 +15,9 @@ from qnn_ep.saver import native
 
 # Re-entrant, because collecting garbage may close a session at any point.
 lock = threading.RLock()
+# Writing the C file reads all of the trace. A longer one is rendered each time that it has doubled,
+# and at the end, which keeps the work linear in the number of sessions.
+_ALWAYS_RENDERED_BYTES = 1 << 16
 
 
 def render_dump(dump: native.Dump) -> None:
@@ -45,6 +48,7 @@ class Destination:
         self._max_runs, self._max_bytes, self._keep_existing = max_runs, max_bytes, keep_existing
         self._channels: dict[tuple[Path | None, int, int], int] = {}
         self._users: Counter[int] = Counter()
+        self._rendered_bytes = 0
 
     @property
     def is_inherited(self) -> bool:
@@ -89,10 +93,15 @@ class Destination:
             native.close_channel(address)
 
     def save(self) -> None:
-        """Bring the C file up to date. More sessions may follow."""
+        """Make the trace whole, and write the C file if that is due. More sessions may follow."""
         if self.dump and not self.finished:
             self.dump.seal()
-            render_dump(self.dump)
+            self.dump.raise_if_incomplete()
+            trace = self.folder / "trace.jsonl"
+            size = trace.stat().st_size if trace.exists() else 0
+            if size < _ALWAYS_RENDERED_BYTES or size >= 2 * self._rendered_bytes:
+                self._rendered_bytes = size
+                render_dump(self.dump)
 
     def finish(self, *, discard: bool = False) -> None:
         """Stop recording, write the C file and give up the folder. Open sessions run on."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import time
 from collections.abc import Callable
@@ -87,10 +88,11 @@ class _Reducer:
     def __init__(self, bench: Bench, failure: Finding, progress: Progress) -> None:
         self.bench, self.failure, self.progress = bench, failure, progress
         self.notes: list[str] = []
+        self._numbers = itertools.count(1)
 
     def attempt(self, piece: Piece) -> Result | None:
         """The result, if the piece fails in the same way."""
-        with self.progress(f"Trying {len(piece.ops)} ops"):
+        with self.progress(f"Attempt {next(self._numbers)}, with {len(piece.ops)} ops"):
             if self.failure.kind == "output":
                 try:
                     piece = self.bench.with_expected(piece)
@@ -118,7 +120,9 @@ class _Reducer:
             causes = piece.ancestors(piece.of_type(TensorType.OUTPUT)[self.failure.output])
             if len(causes) < len(ops) and self.fails(piece.keeping(causes)):
                 ops = causes
-        found = minimize(ops[::step], lambda kept: self.fails(piece.keeping(kept[::step])), budget)
+        found = minimize(
+            ops[::step], lambda kept: self.fails(piece.keeping(kept[::step])), budget, origin
+        )
         smallest = piece.keeping(found.items[::step])
         # With all its ops, the piece is known to fail only as it was.
         is_proven = len(found.items) < len(piece.ops) or (ops and self.fails(smallest))

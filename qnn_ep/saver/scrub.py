@@ -72,7 +72,11 @@ def scrub(piece: Piece, fails: Callable[[Piece], bool]) -> tuple[Piece, list[str
     piece = replace(piece, source=replace(piece.source, sessions=(), gaps=()))
     kept: list[Tensor] = []
     if not fails(_with_noise(piece, kept)):
-        kept = minimize(_private_tensors(piece), lambda real: fails(_with_noise(piece, real))).items
+        kept = minimize(
+            _private_tensors(piece),
+            lambda real: fails(_with_noise(piece, real)),
+            name=lambda tensor: tensor.name,
+        ).items
     piece = _with_noise(piece, kept)
     left = [f"the values of '{tensor.name}'" for tensor in kept]
     return (renamed, left) if fails(renamed := _renamed(piece)) else (piece, [*left, "the names"])

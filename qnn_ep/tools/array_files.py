@@ -29,7 +29,7 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
             return {"arr_0": loaded}
         with loaded:
             return {name: np.asarray(loaded[name]) for name in loaded.files}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # Damage shows in zipfile, in zlib, or in the header's parser.
         detail = "it holds Python objects, or is no NumPy file" if "pickle" in str(error) else error
         raise InputError(f"cannot read '{path}' as .npz or .npy: {detail}") from None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from onnx.external_data_helper import load_external_data_for_model
 
+from qnn_ep._util import progress
 from qnn_ep._util.files import atomic_write
 from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep._util.text import count
@@ -181,7 +182,10 @@ def compare(
 def compare_subject(
     subject: Subject, reference: ModelSource | None = None, out: FilePath | None = None
 ) -> Comparison:
+    folder = None if out is None else Path(out).expanduser()
+    subject.protect(_culprit_files(folder) if folder else (), reference)
     bench = Bench(subject)
+    progress.learned("outputs", f"The outputs have {decibels(bench.sqnr_db, ' dB')}.")
     notes = list(subject.notes)
     if subject.given is None:
         notes.append("The inputs are random; real ones (--inputs) give figures that you can trust.")
@@ -199,7 +203,6 @@ def compare_subject(
         alone = _each_alone(bench, on_npu, notes)
     with subject.progress("Following each layer's error to the outputs"):
         effects = _effects(bench, alone, notes)
-    folder = None if out is None else Path(out).expanduser()
     with subject.progress("Running the self-check"):
         repairs, dumps = bench.self_check(folder)
     notes += (f"The self-check finds this: {repair}" for repair in repairs)
@@ -278,10 +281,16 @@ def _exposed(bench: Bench, notes: list[str]) -> tuple[dict[Piece, float], float 
 
 def _each_alone(bench: Bench, pieces: Sequence[Piece], notes: list[str]) -> dict[Piece, Alone]:
     results, missing = {}, {}
-    for piece in pieces:
+    least = math.inf
+    for number, piece in enumerate(pieces, 1):
+        progress.advance(f"layer {number} of {len(pieces)}")
         try:
             if result := bench.alone([piece]):
                 results[piece] = result
+                if result.sqnr_db < least:
+                    least = result.sqnr_db
+                    worst = f"{piece.op} '{piece.main.label}', with {decibels(least, ' dB')}"
+                    progress.learned("layer", f"The worst layer by itself is {worst}.")
             else:
                 missing[piece.main.label] = "the NPU does not take it alone"
         except Exception as error:
@@ -327,13 +336,17 @@ def _describe(
     )
 
 
+def _culprit_files(folder: Path) -> tuple[Path, Path]:
+    return folder / "culprit.onnx", folder / "culprit.npz"
+
+
 def _write(bench: Bench, verdict: Verdict, folder: Path) -> tuple[str, ...]:
     blamed = [*verdict.confirmed, *verdict.unconfirmed]
     if not blamed:
         return ()
     model, feed = bench.extract(verdict.company or blamed[:1])
-    load_external_data_for_model(model, str(bench.subject.folder or ""))
-    paths = folder / "culprit.onnx", folder / "culprit.npz"
+    load_external_data_for_model(model, bench.graph.folder)
+    paths = _culprit_files(folder)
     with atomic_write(paths[0]) as partial:
         partial.write_bytes(model.SerializeToString())
     save_arrays(paths[1], feed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -14,17 +15,17 @@ from typing import Any
 
 import onnxruntime as ort
 
-from qnn_ep._util.files import check_readable
+from qnn_ep._util.files import is_special, put_in_place, refuse_overwriting
 from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.api import provider_of, run, session
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import BackendError, InputError, QnnWarning
-from qnn_ep.ir.source import DTYPES
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.context_reader import NOTES_KEY
 from qnn_ep.tools.array_files import load_arrays
-from qnn_ep.tools.inputs import InputSpec, draw_inputs, fit_inputs, input_specs
+from qnn_ep.tools.inputs import InputSpec, draw_inputs, fit_inputs, input_specs, read_outline
+from qnn_ep.tools.model_files import files_read, files_written_by
 
 # A repair moves the edges of partitions, which can show another fault. That ends soon.
 _MAX_ATTEMPTS = 5
@@ -64,10 +65,12 @@ def compile_model(
     the model is checked and repaired on. The other keywords are provider options.
     """
     model, out = Path(model).expanduser(), Path(out).expanduser()
-    if out.is_dir() or out.resolve() == model.resolve():
-        raise InputError(f"cannot write the compiled model over '{out}'")
+    if out.is_dir() or is_special(out):
+        raise InputError(f"cannot write the compiled model over '{out}', which is no plain file")
     specs, has_external_data = read_outline(model)
-    given = given_inputs(specs, options.pop("inputs", None))
+    inputs = options.pop("inputs", None)
+    given, sources = given_inputs(specs, inputs), list(files_read(model, inputs))
+    refuse_overwriting([out, *files_written_by(options)], lambda: sources)
     dims = dimensions_of(specs, given) | dict(dims or {})
     check_dimensions(specs, dims)
     options = {key.strip().lower(): value for key, value in options.items()}
@@ -79,10 +82,11 @@ def compile_model(
     with scratch:
         repairs: list[Repair] = []
         for attempt in range(_MAX_ATTEMPTS):
-            staged = Path(scratch.name, str(attempt), out.name)
+            # ONNX Runtime wants a suffix, and takes .ort for a format of its own.
+            staged = Path(scratch.name, str(attempt), f"{out.stem}.onnx")
             staged.parent.mkdir()
             # What stays on the CPU may be too large for one file, as the original was.
-            data_file = f"{out.name}.data" if has_external_data else ""
+            data_file = _free_name(out, sources) if has_external_data else ""
             settings = _writing(staged, dims, data_file, embed=embed, allow_cpu=allow_cpu)
             opened = session(model, settings, **options)
             provider = provider_of(opened)
@@ -105,10 +109,13 @@ def compile_model(
         checked = {p.name: checked_on if p.check == "passed" else None for p in state.partitions}
         _note_checks(staged, checked, repairs)
         companions = sorted(f for f in staged.parent.iterdir() if f != staged and f.stat().st_size)
+        files = [out.with_name(file.name) for file in companions]
+        refuse_overwriting(files, lambda: sources)
         # The model goes last, so that it never names a file that is not there yet.
-        files = [file.replace(out.with_name(file.name)) for file in (*companions, staged)]
+        for written, path in zip((*companions, staged), (*files, out), strict=True):
+            put_in_place(written, path)
     return Compiled(
-        (out, *files[:-1]),
+        (out, *files),
         state.soc_model,
         len(state.partitions),
         sum(len(partition.nodes) for partition in state.partitions),
@@ -116,6 +123,13 @@ def compile_model(
         checked_on if all(checked.values()) else None,
         (*map(str, repairs), *state.repairs),
     )
+
+
+def _free_name(out: Path, sources: Sequence[Path]) -> str:
+    """For the weights that stay on the CPU. The original's own may have the first choice."""
+    taken = {path.resolve() for path in sources}
+    names = (f"{out.name}{'.cpu' * count}.data" for count in itertools.count())
+    return next(name for name in names if out.with_name(name).resolve() not in taken)
 
 
 def _writing(
@@ -174,31 +188,6 @@ def given_inputs(specs: Sequence[InputSpec], inputs: Any) -> dict[str, Array] | 
 def dimensions_of(specs: Sequence[InputSpec], feed: Mapping[str, Array] | None) -> dict[str, int]:
     sizes = (pair for s in specs if feed for pair in zip(s.shape, feed[s.name].shape, strict=False))
     return {symbol: size for symbol, size in sizes if isinstance(symbol, str) and symbol}
-
-
-def read_outline(model: Path) -> tuple[list[InputSpec], bool]:
-    """The inputs, and whether the model has external data."""
-    import onnx
-
-    check_readable(model, "model")
-    try:
-        graph = onnx.load(model, format="protobuf", load_external_data=False).graph
-    except Exception as error:  # Protobuf raises its own kinds.
-        raise InputError(f"'{model}' is not an ONNX model: {error}") from None
-    constants = {tensor.name for tensor in graph.initializer}
-    specs = [
-        InputSpec(
-            info.name,
-            DTYPES.get(info.type.tensor_type.elem_type, DTYPES[1]),
-            tuple(
-                dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
-                for dim in info.type.tensor_type.shape.dim
-            ),
-        )
-        for info in graph.input
-        if info.name not in constants
-    ]
-    return specs, any(tensor.external_data for tensor in graph.initializer)
 
 
 def check_dimensions(specs: list[InputSpec], dims: Mapping[str, int]) -> None:

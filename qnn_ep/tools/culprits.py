@@ -188,7 +188,7 @@ def _search(bench: Bench, bad_below: float, wrong: list[Piece]) -> Verdict:
     def fails(kept: list[Piece]) -> bool:
         return bench.without([piece for piece in on_npu if piece not in kept]) < bad_below
 
-    found = minimize(on_npu, fails, _SEARCH)
+    found = minimize(on_npu, fails, _SEARCH, lambda piece: piece.main.label)
     gained = bench.without(found.items)
     if len(found.items) > _SUSPECTS or bounded(gained) - bounded(bench.sqnr_db) < _GAIN:
         return Verdict(

@@ -5,13 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from qnn_ep._util.files import check_readable
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import InputError
+from qnn_ep.ir.source import DTYPES
 from qnn_ep.ir.tensor import Array, DType
+from qnn_ep.tools.model_files import data_locations
 
 _ORT_TYPE_NAMES = {"float": "float32", "double": "float64"}
 # Keys that say only which input an array is for, by position.
@@ -35,6 +39,55 @@ def input_specs(session: Any) -> list[InputSpec]:
         shape = tuple("" if size is None else size for size in info.shape)
         specs.append(InputSpec(info.name, np.dtype(_ORT_TYPE_NAMES.get(name, name)), shape))
     return specs
+
+
+def read_outline(model: Path | bytes) -> tuple[list[InputSpec], bool]:
+    """The inputs of a model that is not open yet, and whether it has external data."""
+    import onnx
+
+    if isinstance(model, Path):
+        check_readable(model, "model")
+    try:
+        proto = onnx.load_model_from_string(
+            model.read_bytes() if isinstance(model, Path) else model
+        )
+    except Exception as error:  # Protobuf raises its own kinds.
+        name = f"'{model}'" if isinstance(model, Path) else "the model"
+        raise InputError(f"{name} is not an ONNX model: {error}") from None
+    constants = {tensor.name for tensor in proto.graph.initializer}
+    specs = [
+        InputSpec(
+            info.name,
+            DTYPES.get(info.type.tensor_type.elem_type, DTYPES[1]),
+            tuple(
+                dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
+                for dim in info.type.tensor_type.shape.dim
+            ),
+        )
+        for info in proto.graph.input
+        if info.name not in constants
+    ]
+    return specs, bool(data_locations(proto))
+
+
+def sizes_option(
+    model: Path | bytes,
+    arrays: Mapping[str, Any] | None,
+    dims: Mapping[str, int],
+    options: Mapping[str, object],
+) -> dict[str, object]:
+    """The provider option that has a dynamic model planned for these sizes, and not for a guess."""
+    if (arrays is None and not dims) or options.get("precompile_shapes"):
+        return {}
+    try:
+        specs = read_outline(model)[0]
+        feed = draw_inputs(specs, dims) if arrays is None else fit_inputs(specs, arrays)
+    except InputError:  # Opening the model, or feeding it, says what is wrong.
+        return {}
+    open_inputs = (spec for spec in specs if any(isinstance(size, str) for size in spec.shape))
+    shapes = {spec.name: feed[spec.name].shape for spec in open_inputs}
+    can_be_named = not any(re.search(r"[,;]|^\s|\s$", name) for name in shapes)
+    return {"precompile_shapes": [shapes]} if shapes and can_be_named else {}
 
 
 def fit_inputs(specs: Sequence[InputSpec], arrays: Mapping[str, Any]) -> dict[str, Array]:

@@ -66,7 +66,7 @@ def switch_names(tensor: str) -> tuple[str, str]:
 
 class OnnxGraph:
     def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
-        self.model, self._folder = model, str(folder or "")
+        self.model, self.folder = model, str(folder or "")
         self.nodes = [_index(*pair) for pair in enumerate(model.graph.node)]
         self.outputs = [y.name for y in model.graph.output]
         self.initializers = {x.name: x for x in model.graph.initializer}
@@ -112,7 +112,7 @@ class OnnxGraph:
         if isinstance(value, onnx.TensorProto):
             if value.data_location == onnx.TensorProto.EXTERNAL:
                 value = _copy(value)  # Reading it would store the data in our model.
-            return numpy_helper.to_array(value, self._folder)
+            return numpy_helper.to_array(value, self.folder)
         return np.asarray(value) if isinstance(value, float | int | list) else None
 
     def upstream(self, tensor: str, stops: Container[str]) -> list[OnnxNode]:

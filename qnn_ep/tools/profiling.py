@@ -96,7 +96,8 @@ class Profile(Result):
             yield ""
             caveat = f" {EMULATOR_WARNING}" if self.emulated else ""
             yield f"One run took {total / 1000:,.1f} ms.{caveat}"
-            yield from table(("Share", self.unit.title(), "Op", "Node", "QNN ops"), rows, 2)
+            unit = "Emulator ticks" if self.emulated else f"Measured {self.unit}"
+            yield from table(("Share", unit, "Op", "Node", "QNN ops"), rows, 2)
             if len(shown) < len(slowest):
                 yield f"  and {len(slowest) - len(shown):,} more; see --all"
         yield from (f"Note: {note}" for note in self.notes)
@@ -125,7 +126,7 @@ def _estimate_table(estimates: Mapping[str, Estimate], limit: int | None) -> Ite
     if len(estimates) > 1:
         rows.append(row(f"all {len(estimates)}", list(estimates.values())))
     yield from table(
-        ("Cycles", "ms", "MB read", "MB written", "Uncosted ops", "Partition"), rows, 5
+        ("Estimated cycles", "ms", "MB read", "MB written", "Uncosted ops", "Partition"), rows, 5
     )
 
 
@@ -145,6 +146,8 @@ def profile(
 
 
 def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
+    path = None if trace is None else Path(trace).expanduser()
+    subject.protect([path] if path else [])
     # The file would take the events before we see them.
     changes: dict[str, object] = {"profiling_level": "detailed", "profiling_file_path": None}
     csv = parse_options({"profiling_file_path": subject.options.get("profiling_file_path", "")})
@@ -177,8 +180,7 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     if csv.profiling_file_path:
         events.append_csv(csv.profiling_file_path, (e for _, _, seen in built for e in seen))
         files.append(str(csv.profiling_file_path))
-    if trace is not None:
-        path = Path(trace).expanduser()
+    if path:
         with atomic_write(path) as partial:
             partial.write_text(json.dumps(_chrome_trace(partitions, nodes, emulated)), "utf-8")
         files.append(str(path))

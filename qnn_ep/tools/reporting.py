@@ -62,12 +62,7 @@ def report_subject(subject: Subject, out: FilePath, reference: ModelSource | Non
     path = Path(out).expanduser()
     if path.is_dir():
         raise InputError(f"'{path}' is a folder; give the name of the HTML file")
-    for source in (subject.source, reference):
-        if (
-            not isinstance(source, bytes | None)
-            and Path(source).expanduser().resolve() == path.resolve()
-        ):
-            raise InputError(f"the report would overwrite the model '{path}'")
+    subject.protect([path], reference)
     notes: list[str] = []
 
     def attempt(what: str, make: Callable[[], T]) -> T | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +15,13 @@ import onnxruntime as ort
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from qnn_ep import api
+from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.reference import cpu_session
-from qnn_ep.errors import InputError
+from qnn_ep.errors import InputError, NoSuchNode
 from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.array_files import load_arrays
-from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs
+from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs, sizes_option
+from qnn_ep.tools.model_files import files_read, files_written_by, follow_links
 from qnn_ep.tools.onnx_graph import OnnxGraph
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -50,7 +53,6 @@ class Subject:
             raise InputError("give inputs or dimensions, not both: inputs have their own shapes")
         self.source = model if isinstance(model, bytes) else Path(model).expanduser()
         self.name = "model" if isinstance(self.source, bytes) else self.source.name
-        self.folder = None if isinstance(self.source, bytes) else self.source.absolute().parent
         self.options = {k.strip().lower(): v for k, v in (options or {}).items() if v is not None}
         self.options.pop("cache_dir", None)  # A cached graph has neither ops nor estimates.
         self.progress = progress
@@ -58,6 +60,12 @@ class Subject:
         self.given = load_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
         self.notes: list[str] = []  # What the reader should know about the inputs.
         self._feed: Feed | None = None
+        self._inputs = inputs
+        self.protect(files_written_by(self.options))
+
+    def protect(self, outputs: Iterable[Path], reference: ModelSource | None = None) -> None:
+        """Raises if one of the outputs is a file that is being read."""
+        refuse_overwriting(outputs, lambda: files_read(self.source, self._inputs, reference))
 
     @cached_property
     def graph(self) -> OnnxGraph:
@@ -68,7 +76,9 @@ class Subject:
             model = onnx.load_model(self.source, "protobuf", load_external_data=False)
         except DecodeError:
             model = onnx.ModelProto()
-        return OnnxGraph(model, self.folder)
+        return OnnxGraph(
+            model, None if isinstance(self.source, bytes) else follow_links(model, self.source)
+        )
 
     def feed(self, session: ort.InferenceSession) -> Feed:
         """The given inputs, or seeded ones, for a session on the whole model."""
@@ -92,16 +102,19 @@ class Subject:
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         for key, value in self._config(model).items():
             settings.add_session_config_entry(key, value)
-        return api.session(model or self.source, settings, **{**self.options, **changes})
+        options = {**self.options, **changes}
+        if model is None:
+            options |= sizes_option(self.source, self.given, self.dims, options)
+        return api.session(model or self.source, settings, **options)
 
     def experiment(self, model: bytes | None = None, /, **changes: object) -> ort.InferenceSession:
         """A session that the user did not ask for. It leaves and repairs nothing."""
-        return self.open(
-            model, **{**dict.fromkeys(_NOT_FOR_EXPERIMENTS), "verify": "off", **changes}
-        )
+        options = {**dict.fromkeys(_NOT_FOR_EXPERIMENTS), "verify": "off", **changes}
+        with warnings.catch_warnings(action="ignore", category=NoSuchNode):
+            return self.open(model, **options)
 
     def on_cpu(self, model: bytes | None = None) -> ort.InferenceSession:
         return cpu_session(model or self.source, self._config(model))
 
     def _config(self, model: bytes | None) -> dict[str, str]:
-        return {_WEIGHTS_FOLDER: str(self.folder)} if model and self.folder else {}
+        return {_WEIGHTS_FOLDER: self.graph.folder} if model and self.graph.folder else {}

@@ -84,7 +84,10 @@ def quantize(
         limits = np.iinfo(dtype)
         scales, zeros = given.spread(given.scale), given.spread(given.zero)
         return constants.deferred(
-            x.shape, dtype, lambda: (np.rint(x.value / scales) + zeros).clip(limits.min, limits.max)
+            x.shape,
+            dtype,
+            lambda: (np.rint(x.value / scales) + zeros).clip(limits.min, limits.max),
+            x,
         )
     x = b.cast(x, FLOAT32)
     grid = given.grid(dtype)
@@ -141,7 +144,7 @@ def _dequantized_constant(x: Tensor, given: _Parameters, dtype: DType) -> Tensor
 
     encoding = given.encoding()
     quantized = replace(x, encoding=encoding) if encoding else None
-    return replace(constants.deferred(x.shape, dtype, compute), quantized=quantized)
+    return replace(constants.deferred(x.shape, dtype, compute, x), quantized=quantized)
 
 
 @builder("DynamicQuantizeLinear", limits="only in the layers that dynamic quantization writes")

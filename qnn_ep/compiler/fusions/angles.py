@@ -49,7 +49,9 @@ def _phase_unit(
     varying = [name for name in root.inputs if name not in known]
     if len(varying) != 1 or (root.op == "Div" and varying[0] != root.inputs[0]):
         return None
-    if (root.op == "MatMul" and not _is_outer_product(graph, root)) or not _is_angle(graph, root):
+    if (root.op == "MatMul" and not _is_outer_product(graph, root)) or not _is_angle(
+        graph.whole, root
+    ):
         return None
     chain, name = [root], varying[0]
     while _is_float(graph, name):

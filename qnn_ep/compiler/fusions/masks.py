@@ -80,7 +80,7 @@ def mask_product(match: Match) -> list[SourceNode] | None:
         return None
     if not _is_mask(match.constant("mask")):
         return None
-    return match.fused("MaskProduct", "x", "mask", whole=_is_whole(graph, match["x"]))
+    return match.fused("MaskProduct", "x", "mask", whole=_is_whole(graph.whole, match["x"]))
 
 
 def _with_saturated(node: SourceNode, names: list[str]) -> list[SourceNode] | None:
@@ -108,7 +108,7 @@ def _is_mask(constant: Array | None) -> bool:
 
 def is_absorbed(graph: SourceGraph, origin: SourceNode) -> bool:
     """Whether every path from the node ends in an op that treats all huge values alike."""
-    pending, seen = [origin], {origin}
+    graph, pending, seen = graph.whole, [origin], {origin}
     while pending:
         for name in filter(None, pending.pop().outputs):
             if name in graph.output_names:
@@ -181,7 +181,7 @@ def _is_whole(graph: SourceGraph, name: str, depth: int = 8) -> bool:
 
 def _pads_a_max_pool(graph: SourceGraph, node: SourceNode) -> bool:
     """Whether this is a negative padding of which no window of the pool sees nothing else."""
-    pool = graph.sole_reader(node.outputs[0])
+    pool = graph.whole.sole_reader(node.outputs[0])
     if node.op != "Pad" or len(node.reads) != 3 or pool is None or pool.op != "MaxPool":
         return False
     pads, value = (graph.constant(name) for name in node.inputs[1:3])

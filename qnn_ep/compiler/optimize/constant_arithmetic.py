@@ -114,7 +114,7 @@ def _relabelled(x: Tensor, factor: float) -> Tensor:
 def _times(c: Tensor, factor: float) -> Tensor:
     if c.encoding:
         return _relabelled(c, factor)
-    return constants.deferred(c.shape, c.dtype, lambda: c.value * c.dtype.type(factor))
+    return constants.deferred(c.shape, c.dtype, lambda: c.value * c.dtype.type(factor), c)
 
 
 def _would_vanish(weights: Tensor, factor: float) -> bool:

@@ -37,6 +37,9 @@ class UnitBuilder:
         self.graph, self._target, self._users = graph, target, users
         self._packages = {package.op: package for package in packages}
 
+    def for_graph(self, graph: SourceGraph) -> UnitBuilder:
+        return UnitBuilder(graph, self._target, self._users, list(self._packages.values()))
+
     def has_user_builder(self, node: SourceNode) -> bool:
         builder = find_builder(self._users, node.op, node.domain, node.version)
         return builder is not None and not builder.builtin
@@ -87,8 +90,9 @@ class UnitBuilder:
         if value.dtype is None:
             raise Declined(RefusedAt.TYPE, no_counterpart(value))
         expected = tensor.shape if value.shape is None else value.shape
+        may_be_stale = value.static_shape is not None and name in self.graph.resizable
         fits = len(expected) == tensor.rank and all(
-            isinstance(size, str) or size == actual
+            isinstance(size, str) or size == actual or may_be_stale
             for size, actual in zip(expected, tensor.shape, strict=True)
         )
         if tensor.dtype != value.dtype or not fits:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from qnn_ep._util import progress
 from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.executable import BuildError
 from qnn_ep.backend.status import BackendDied
@@ -21,7 +22,7 @@ from qnn_ep.compiler.partition.remedies import Change, Remedy, Repair
 from qnn_ep.compiler.partition.shape_deciders import deciding_a_shape
 from qnn_ep.compiler.pipeline import chosen_optimizations, prepare
 from qnn_ep.compiler.registry import Builder
-from qnn_ep.errors import Unsupported
+from qnn_ep.errors import InputError, Unsupported
 from qnn_ep.ir.graph import Graph
 from qnn_ep.options import Options
 
@@ -50,7 +51,9 @@ class Grouping:
         while True:
             groups = [tuple(group) for group in self._groups()]
             done = {group: done[group] for group in groups if group in done}
-            for group in groups:
+            for number, group in enumerate(groups, 1):
+                if len(groups) > 1:
+                    progress.advance(f"partition {number} of {len(groups)}")
                 if group not in done and (partition := self._partition(group)):
                     done[group] = partition
             if len(done) == len(groups):
@@ -97,8 +100,12 @@ class Grouping:
             self._settings.new_name(), units, tuple(joined.inputs), tuple(joined.outputs)
         )
         probe = self._lowering.probe
-        if probe and not self._varying.isdisjoint(joined.inputs):
-            keyed = {n for n, x in joined.inputs.items() if x.is_constant and n in probe.derived}
+        replaced = self._graph.replaced & {name for item in group for name in item.graph.inputs}
+        if replaced and self._settings.portable:
+            raise InputError(f"a compiled model cannot take '{min(replaced)}' from add_initializer")
+        if replaced or not self._varying.isdisjoint(joined.inputs):
+            derived = probe.derived if probe else ()
+            keyed = {n for n, x in joined.inputs.items() if x.is_constant and n in derived}
             keyed.update(name for item in group for name in item.guessed)
             return replace(partition, is_dynamic=True, keyed=frozenset(keyed))
 

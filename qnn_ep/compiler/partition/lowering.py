@@ -10,6 +10,7 @@ import numpy as np
 
 from qnn_ep.compiler import pipeline
 from qnn_ep.compiler.fusions.angles import inexact_angles
+from qnn_ep.compiler.partition.branches import inline_if
 from qnn_ep.compiler.partition.building import Declined, UnitBuilder, no_counterpart
 from qnn_ep.compiler.partition.plan import Refusal, RefusedAt
 from qnn_ep.compiler.partition.probe import Probe
@@ -22,7 +23,7 @@ from qnn_ep.compiler.unit import Unit
 from qnn_ep.errors import Unsupported
 from qnn_ep.ir.graph import Graph, Node
 from qnn_ep.ir.ops import Op
-from qnn_ep.ir.source import SourceNode, Value
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 from qnn_ep.ir.tensor import Tensor
 
 
@@ -35,11 +36,15 @@ class Lowered:
     guessed: tuple[str, ...] = ()  # The model inputs whose elements had to be guessed.
     remedies: frozenset[Remedy] = frozenset()
 
+    def __str__(self) -> str:
+        return f"{self.unit.root.op} '{self.unit.root.label}'"
+
 
 class Lowering:
     """Lowers the units of a graph, one after another.
 
-    A `probe` stands in for what will be known only at run time.
+    A `probe` stands in for what will be known only at run time. A compiled model cannot hold a
+    subgraph with weights, so for one it `inlines_branches` of an If.
     """
 
     def __init__(
@@ -49,13 +54,15 @@ class Lowering:
         excluded: Mapping[SourceNode, str],
         remedies: Mapping[Remedy, Collection[SourceNode]],
         probe: Probe | None = None,
+        *,
+        inlines_branches: bool = False,
     ) -> None:
         self.graph, self.rewriter, self.probe = builder.graph, rewriter, probe
         self._builder, self._excluded = builder, excluded
-        self._remedies = remedies
+        self._remedies, self._inlines_branches = remedies, inlines_branches
         self.repairs: list[Repair] = []
         self.is_provisional = False  # See `Plan`.
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = probe.tensors if probe else {}
         self.lowered: list[Lowered] = []
         self.shape_operands: set[str] = set()  # Computed values that decide another's shape.
         self.refusals: dict[SourceNode, Refusal] = {}
@@ -173,8 +180,24 @@ class Lowering:
     ) -> Graph:
         if unit.root in self._excluded:
             raise Declined(RefusedAt.OPTION, self._excluded[unit.root])
+        if unit.root.op == "If" and self._inlines_branches:
+            return inline_if(unit.root, self.graph, self._tensor, self._branch, self.rewriter)
         built = self._builder.build(unit, lambda name: guesses.get(name) or self._tensor(name))
+        if self.probe:
+            self.probe.meet(y for name, y in built.outputs.items() if name in self.graph.resizable)
         return pipeline.finish_unit(built, self.rewriter, remedies)
+
+    def _branch(
+        self, body: SourceGraph, outer: Mapping[str, Tensor]
+    ) -> tuple[list[Node], list[Tensor]]:
+        """Its nodes and its outputs."""
+        builder = self._builder.for_graph(body)
+        inner = Lowering(builder, self.rewriter, {}, {}, inlines_branches=True)
+        inner.tensors |= outer
+        for refusal in inner.run().refusals.values():
+            raise Unsupported(f"its branch has {refusal}")
+        nodes = [node for item in inner.lowered for node in item.graph.nodes]
+        return nodes, list(map(inner._tensor, body.outputs))
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self.tensors:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from functools import cache
 from math import prod
 from typing import Any
 
 import numpy as np
+import onnxruntime as ort
 
 from qnn_ep._util.reference import cpu_session
 from qnn_ep.ir.source import ELEMENT_TYPES, PACKED, SourceGraph, SourceNode, Value
-from qnn_ep.ir.tensor import Array
+from qnn_ep.ir.tensor import Array, Shape
 
 # Larger constants are fed like inputs: that copies nothing, and has no limit of 2 GB.
 _INLINE_ELEMENTS = 1024
@@ -29,27 +31,46 @@ class CpuGraph:
     """Takes inputs of any shape."""
 
     def __init__(self, graph: SourceGraph) -> None:
-        needed = dict.fromkeys(name for node in graph.nodes for name in node.reads)
-        free = [graph.values[name] for name in needed if name not in graph.producers]
-        self._fed = [value.name for value in free if not _is_inline(value)]
-        model = _model_class()(
-            ir_version=10,
-            opset_import=[{"domain": d, "version": v} for d, v in graph.opsets.items()],
-            graph={
-                "name": "graph",
-                "node": [_node(node) for node in graph.nodes],
-                "input": [_declared(graph.values[name]) for name in self._fed],
-                "output": [{"name": name} for name in graph.outputs],
-                "initializer": [_initializer(value) for value in free if _is_inline(value)],
-            },
-        )
-        self._session = cpu_session(model.SerializeToString())
-        self._outputs = graph.outputs
+        self._fed, model = _model(graph, _declared)
+        self._session, self._outputs = cpu_session(model), graph.outputs
 
-    def run(self, values: Mapping[str, Value]) -> dict[str, Array]:
-        """`values` has the data of the inputs and of the constants."""
-        results = self._session.run(None, {name: values[name].array for name in self._fed})
-        return dict(zip(self._outputs, results, strict=True))
+    def run(self, values: Mapping[str, Value], seconds: float | None = None) -> dict[str, Array]:
+        """`values` has the data of the inputs and of the constants. After `seconds`, it fails."""
+        feed, settings = {name: values[name].array for name in self._fed}, ort.RunOptions()
+        timer = threading.Timer(seconds or 0, setattr, (settings, "terminate", True))
+        if seconds is not None:
+            timer.start()
+        try:
+            return dict(zip(self._outputs, self._session.run(None, feed, settings), strict=True))
+        finally:
+            timer.cancel()
+
+
+def inferred_shapes(graph: SourceGraph) -> dict[str, Shape]:
+    """Of the outputs whose shapes follow from those of the inputs. Nothing is run."""
+    outputs = cpu_session(_model(graph, _declared_with_shape)[1]).get_outputs()
+    # ONNX Runtime reports an unknown rank as a scalar's.
+    known = (y for y in outputs if y.shape or graph.values[y.name].shape == ())
+    return {y.name: tuple(y.shape) for y in known if all(isinstance(n, int) for n in y.shape)}
+
+
+def _model(graph: SourceGraph, declare: Callable[[Value], Any]) -> tuple[list[str], bytes]:
+    """The names of its inputs, and the model."""
+    needed = dict.fromkeys(name for node in graph.nodes for name in node.reads)
+    free = [graph.values[name] for name in needed if name not in graph.producers]
+    fed = [value for value in free if not _is_inline(value)]
+    model = _model_class()(
+        ir_version=10,
+        opset_import=[{"domain": d, "version": v} for d, v in graph.opsets.items()],
+        graph={
+            "name": "graph",
+            "node": [_node(node) for node in graph.nodes],
+            "input": list(map(declare, fed)),
+            "output": [{"name": name} for name in graph.outputs],
+            "initializer": [_initializer(value) for value in free if _is_inline(value)],
+        },
+    )
+    return [value.name for value in fed], model.SerializeToString()
 
 
 @cache
@@ -76,6 +97,14 @@ def _declared(value: Value) -> dict[str, Any]:
     if not value.element_type:
         return {"name": value.name}
     return {"name": value.name, "type": {"tensor_type": {"elem_type": value.element_type}}}
+
+
+def _declared_with_shape(value: Value) -> dict[str, Any]:
+    declared = _declared(value)
+    if value.static_shape is not None:
+        sizes = [{"dim_value": size} for size in value.static_shape]
+        declared["type"]["tensor_type"]["shape"] = {"dim": sizes}
+    return declared
 
 
 def _initializer(value: Value) -> dict[str, Any]:

@@ -62,6 +62,11 @@ class Partition:
         return tuple(node for unit in self.units for node in unit)
 
     @property
+    def is_compiled(self) -> bool:
+        """Whether it comes from a compiled model, which has no nodes left to compute with."""
+        return self.units[0][0].op == "EPContext"
+
+    @property
     def label(self) -> str:
         first, last = self.units[0][0], self.units[-1][-1]
         span = (
@@ -88,7 +93,15 @@ class Partition:
                 values[name] = replace(given[name], is_constant=True)
             elif name in self.inputs:
                 values[name] = replace(value, shape=given[name].shape)
-        return replace(graph, nodes=nodes, values=values, inputs=self.inputs, outputs=self.outputs)
+        return replace(
+            graph,
+            nodes=nodes,
+            values=values,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            replaced=frozenset(),
+            cut_from=graph,
+        )
 
     def variant_from(self, compiled: Partition, given: Mapping[str, Value]) -> Variant:
         """The variant that was compiled from `subgraph`, tied to the values that were baked in."""

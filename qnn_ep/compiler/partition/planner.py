@@ -10,7 +10,7 @@ from qnn_ep.compiler.partition.building import UnitBuilder
 from qnn_ep.compiler.partition.grouping import Grouping, Settings
 from qnn_ep.compiler.partition.lowering import Lowering
 from qnn_ep.compiler.partition.plan import OFFLOADED, Partition, Plan, RefusedAt
-from qnn_ep.compiler.partition.probe import Probe
+from qnn_ep.compiler.partition.probe import Probe, TooLarge
 from qnn_ep.compiler.partition.remedies import Remedy, named_nodes
 from qnn_ep.compiler.pipeline import new_rewriter
 from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
@@ -92,7 +92,9 @@ class Planner:
         builder = UnitBuilder(graph, self.backend.target, users, options.op_packages)
         on_npu = Remedy.BARRIER, Remedy.FLOAT, Remedy.SEPARATE
         remedies = {remedy: set(named_nodes(graph, getattr(options, remedy))) for remedy in on_npu}
-        return Lowering(builder, rewriter, excluded, remedies, probe)
+        # An If that is in a partition was inlined when that was planned, or returns constants.
+        inlines = self._settings.portable or graph.cut_from is not None
+        return Lowering(builder, rewriter, excluded, remedies, probe, inlines_branches=inlines)
 
     def _lower(
         self, graph: SourceGraph, rewriter: Rewriter, ahead: Sequence[samples.Sample]
@@ -103,12 +105,15 @@ class Planner:
         if self._settings.portable or not self.options.dynamic_shapes:
             return self._lowering(graph, rewriter, excluded).run()
         candidates = ahead[:1] or list(samples.guessed_samples(graph))
-        tried = []
+        tried: list[Lowering] = []
         for sample in candidates:
-            probe = Probe(graph, sample)
-            lowering = self._lowering(graph, rewriter, excluded, probe).run()
-            doubtful = any(r.stage in _DEPENDS_ON_SHAPES for r in lowering.refusals.values())
-            if len(candidates) == 1 or not doubtful or probe.is_valid:
+            probe = Probe(graph, sample, is_expendable=bool(tried))
+            try:
+                lowering = self._lowering(graph, rewriter, excluded, probe).run()
+            except TooLarge:
+                continue
+            doubtful = [r.node for r in lowering.refusals.values() if r.stage in _DEPENDS_ON_SHAPES]
+            if len(candidates) == 1 or probe.accepts(doubtful):
                 return lowering
             tried.append(lowering)
         return min(tried, key=lambda lowering: len(lowering.refusals))
@@ -128,7 +133,7 @@ class Planner:
     ) -> Partition:
         variants = []
         for values in runs:
-            known = all(name in values for name in partition.inputs)
+            known = all(name in values for name in partition.inputs) and not graph.replaced
             if known and all(values[name].data is not None for name in partition.keyed):
                 plan = self.plan_variant(partition.subgraph(graph, values))
                 if not plan.partitions and not self._settings.allow_cpu:

@@ -1,11 +1,16 @@
 """Stands in for the shapes that are unknown until a run, so that builders can be tried.
 
 A probe only decides what is claimed. Each run's graph is built from that run's real shapes.
+
+The builders work out most shapes. For a node on the CPU, ONNX Runtime's shape inference is asked.
+Nodes are run only where a shape depends on values, and then within a budget.
 """
 
 from __future__ import annotations
 
 import logging
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -14,12 +19,19 @@ import numpy as np
 
 from qnn_ep.compiler.partition.samples import Sample, resolve_symbols
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
-from qnn_ep.ir.tensor import Array
+from qnn_ep.ir.tensor import Shape, Tensor
 
 _READS_ONLY_SHAPES = ("Shape", "Size")
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
-_SHAPE_OF = "shape of "
 _MAX_SHAPE_VALUE_ELEMENTS = 1024  # A larger one is data, such as a mask, and stays an input.
+# What a probe may spend on running nodes: the bytes of all that they make, and the time.
+_BUDGET_BYTES, _BUDGET_SECONDS = 1 << 28, 10.0
+_LARGEST_GUESS_BYTES = 1 << 26
+_SHORT_OPERAND_BYTES = 64
+
+
+class TooLarge(Exception):
+    """A guessed sample leads to tensors that would cost too much to plan with."""
 
 
 def shape_derived(graph: SourceGraph) -> set[str]:
@@ -35,34 +47,44 @@ def shape_derived(graph: SourceGraph) -> set[str]:
 
 
 class Probe:
-    def __init__(self, graph: SourceGraph, sample: Sample) -> None:
-        self.graph, self.sample = graph, sample
+    """A sample `is_expendable` if there is another one to fall back on."""
+
+    def __init__(self, graph: SourceGraph, sample: Sample, *, is_expendable: bool = False) -> None:
+        self.graph, self.sample, self._is_expendable = graph, sample, is_expendable
         self.guessed: set[str] = set()  # The values that `resolve` has filled in.
+        self.tensors: dict[str, Tensor] = {}  # What has been lowered so far.
+        self._shapes: dict[str, Shape | None] = dict(sample)
+        self._computed: dict[str, Value] = {}
+        self._bytes_left, self._seconds_left = _BUDGET_BYTES, _BUDGET_SECONDS
 
     @cached_property
     def derived(self) -> set[str]:
         return shape_derived(self.graph)
 
-    @property
-    def is_valid(self) -> bool:
-        """Whether the model accepts the sample."""
-        return bool(self._observed)
+    def meet(self, tensors: Iterable[Tensor]) -> None:
+        """Raises `TooLarge` for these results, before any rule reads their elements."""
+        if self._is_expendable and any(_bytes(x) > _LARGEST_GUESS_BYTES for x in tensors):
+            raise TooLarge
+
+    def accepts(self, refused: Sequence[SourceNode]) -> bool:
+        """Whether the CPU provider runs these nodes, so that the sample is not their fault."""
+        return all(self._run(node, bytes_upstream=0) for node in refused)
 
     def resolve(self, value: Value) -> Value:
         """An input, or a result from the CPU, as it is for the sample."""
-        name, resolved = value.name, value
-        if name in self.sample:
-            resolved = replace(value, shape=self.sample[name])
-        elif name in self._open_results:
-            seen = self._observed.get(_SHAPE_OF + name)
-            shape = resolve_symbols(value, self._sizes) if seen is None else tuple(seen.tolist())
-            data = self._observed.get(name)
-            if data is not None and data.size > _MAX_SHAPE_VALUE_ELEMENTS:
-                data = None
-            resolved = value if shape is None else replace(value, shape=shape, data=data)
-        if resolved is not value:
-            self.guessed.add(name)
-        return resolved
+        name = value.name
+        is_open = value.static_shape is None or name in self.graph.resizable
+        if value.is_constant or value.dtype is None or not is_open:
+            return value
+        if (shape := self._shape(name)) is None:
+            return value
+        self.guessed.add(name)
+        self.meet([Tensor(shape, value.dtype)])
+        if name in self.derived and prod(shape) <= _MAX_SHAPE_VALUE_ELEMENTS:
+            if name not in self._computed:
+                self._run(self.graph.producers[name], self._bytes_left)
+            return replace(self._computed.get(name, value), shape=shape)
+        return replace(value, shape=shape)
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -74,45 +96,143 @@ class Probe:
         }
 
     @cached_property
-    def _open_results(self) -> set[str]:
-        """The computed values whose shape is open, or that are arithmetic on an open shape."""
-        values, found = self.graph.values, set()
-        for node in self.graph.nodes:
-            reads_open = any(name in found or name in self.sample for name in node.reads)
-            for name in node.outputs:
-                if name and values[name].dtype is not None:
-                    is_open = values[name].static_shape is None
-                    if is_open or (reads_open and name in self.derived):
-                        found.add(name)
-        return found
+    def _position(self) -> dict[SourceNode, int]:
+        return {node: index for index, node in enumerate(self.graph.nodes)}
 
-    @cached_property
-    def _observed(self) -> dict[str, Array]:
-        """The open results' shapes in one run on the CPU; empty if that run fails."""
+    def _is_settled(self, name: str) -> bool:
+        value = self.graph.values[name]
+        is_fixed = value.static_shape is not None and name not in self.graph.resizable
+        return is_fixed or name in self.tensors or name in self._shapes
+
+    def _shape(self, name: str) -> Shape | None:
+        pending, nodes = [name], set[SourceNode]()
+        while pending:
+            needed = pending.pop()
+            node = self.graph.producers.get(needed)
+            if node and node not in nodes and not self._is_settled(needed):
+                nodes.add(node)
+                pending += node.reads
+        for node in sorted(nodes, key=self._position.__getitem__):
+            self._work_out(node)
+        if name in self.tensors:
+            return self.tensors[name].shape
+        return self._shapes.get(name, self.graph.values[name].static_shape)
+
+    def _work_out(self, node: SourceNode) -> None:
+        """By inference; else by running it; else by what the model declares."""
+        has_tensors = any(self.graph.values[name].element_type for name in node.outputs if name)
+        if has_tensors and not self._infer(node):
+            # Its short operands, such as the limit of a Range, tell its size before it is made.
+            for name in node.reads:
+                is_short = 0 < self._bytes_of(name) <= _SHORT_OPERAND_BYTES
+                if is_short and not self._known(name) and name in self.graph.producers:
+                    self._run(self.graph.producers[name], self._bytes_left)
+            if not self._infer(node):
+                self._run(node, self._bytes_left)
+        for name in filter(None, node.outputs):
+            self._shapes.setdefault(name, resolve_symbols(self.graph.values[name], self._sizes))
+
+    def _known(self, name: str) -> Value | None:
+        """With its elements, if there are any without running more."""
+        value, tensor = self.graph.values[name], self.tensors.get(name)
+        if value.is_constant or name in self._computed:
+            return self._computed.get(name, value)
+        if tensor and tensor.is_constant:
+            return replace(value, shape=tensor.shape, data=lambda: tensor.value)
+        return None
+
+    def _infer(self, node: SourceNode) -> bool:
+        from qnn_ep.compiler.partition.on_cpu import inferred_shapes
+
+        values = {name: self.graph.values[name] for name in node.outputs if name}
+        for name in node.reads:
+            if not self.graph.values[name].element_type:
+                return False
+            known = self._known(name)
+            described = replace(self.graph.values[name], shape=self._shape(name))
+            values[name] = replace(known, is_constant=True) if known else described
+        outputs = tuple(filter(None, node.outputs))
+        try:
+            shapes = inferred_shapes(
+                replace(self.graph, nodes=[node], values=values, outputs=outputs)
+            )
+        except Exception as error:
+            self._log(error)
+            return False
+        self._shapes |= shapes
+        return len(shapes) == len(outputs)
+
+    def _run(self, node: SourceNode, bytes_upstream: int) -> bool:
+        """With the nodes before it, as far as the bytes go. Floats from further up are made up."""
         from qnn_ep.compiler.partition.on_cpu import CpuGraph
 
-        graph, names = self.graph, sorted(self._open_results)
-        shapes = [SourceNode("Shape", (name,), (_SHAPE_OF + name,)) for name in names]
-        outputs = (*(node.outputs[0] for node in shapes), *(n for n in names if n in self.derived))
+        graph, started = self.graph, time.monotonic()
         try:
-            watched = replace(
-                graph, nodes=[*graph.nodes, *shapes], outputs=outputs or graph.outputs
+            nodes, given, cost = self._upstream(node, bytes_upstream)
+            cost += sum(self._bytes_of(name) for name in node.outputs if name in self._shapes)
+            if cost > self._bytes_left or self._seconds_left <= 0:
+                return False
+            self._bytes_left -= cost
+            values = {name: self._known(name) or self._made_up(name) for name in given}
+            made = (name for each in nodes for name in each.outputs if name)
+            outputs = tuple(name for name in made if graph.values[name].dtype is not None)
+            piece = replace(
+                graph,
+                nodes=nodes,
+                values={**graph.values, **values},
+                outputs=outputs or node.outputs[:1],
             )
-            free = (name for name in graph.values if name not in graph.producers)
-            return CpuGraph(watched).run({name: self._filled(graph.values[name]) for name in free})
+            results = CpuGraph(piece).run(values, self._seconds_left)
         except Exception as error:  # A guess can fail in any way that a wrong input can.
-            logging.getLogger("qnn_ep").debug("sample %s does not run: %s", self.sample, error)
-            return {}
+            self._log(error)
+            return False
+        finally:
+            self._seconds_left -= time.monotonic() - started
+        for name in outputs:
+            array = results[name]
+            self._shapes[name] = array.shape
+            self._computed[name] = replace(graph.values[name], shape=array.shape, data=array)
+        return True
 
-    def _filled(self, value: Value) -> Value:
-        if value.is_constant:
-            return value
-        shape = self.sample.get(value.name, value.static_shape)
+    def _upstream(self, last: SourceNode, allowance: int) -> tuple[list[SourceNode], set[str], int]:
+        """The nodes to run, the values that they read from outside, and the bytes of it all."""
+        graph, nodes, given, cost = self.graph, [], set[str](), 0
+        needed = set(filter(None, last.outputs))
+        for node in reversed(graph.nodes[: self._position[last] + 1]):
+            if not (made := needed.intersection(node.outputs)):
+                continue
+            size = 0 if node is last else sum(map(self._bytes_of, made))
+            dtypes = (graph.values[name].dtype for name in made)
+            are_floats = all(dtype is not None and dtype.kind == "f" for dtype in dtypes)
+            if node is not last and are_floats and cost + size > allowance // 2:
+                continue
+            cost += size
+            needed -= made
+            nodes.append(node)
+            for name in node.reads:
+                is_unread = node.op in _READS_ONLY_SHAPES and self._is_settled(name)
+                (given if is_unread or self._known(name) else needed).add(name)
+        given = (given | needed) - {name for node in nodes for name in node.outputs}
+        fresh = (n for n in given if not graph.values[n].is_constant and n not in self._computed)
+        return nodes[::-1], given, cost + sum(map(self._bytes_of, fresh))
+
+    def _bytes_of(self, name: str) -> int:
+        """0 for what has no shape yet, such as a value inside a fusion."""
+        value, tensor = self.graph.values[name], self.tensors.get(name)
+        shape = tensor.shape if tensor else self._shapes.get(name, value.static_shape)
+        return 0 if shape is None or value.dtype is None else _bytes(Tensor(shape, value.dtype))
+
+    def _made_up(self, name: str) -> Value:
+        value, shape = self.graph.values[name], self._shape(name)
         if shape is None or value.dtype is None:
-            raise ValueError(f"nothing is known of '{value.name}'")
+            raise ValueError(f"nothing is known of '{name}'")
         # Positive and varied, so that logarithms are finite and masks are not empty.
-        ramp = 0.5 + np.arange(prod(shape)).reshape(shape) % 7 / 8
-        return replace(
-            value,
-            data=np.asarray(ramp if value.dtype.kind == "f" else np.ceil(ramp / 2), value.dtype),
-        )
+        ramp = 0.5 + np.arange(7) / 8 if value.dtype.kind == "f" else np.ones(1)
+        return replace(value, shape=shape, data=np.resize(ramp.astype(value.dtype), shape))
+
+    def _log(self, error: Exception) -> None:
+        logging.getLogger("qnn_ep").debug("sample %s does not run: %s", self.sample, error)
+
+
+def _bytes(x: Tensor) -> int:
+    return x.size * x.dtype.itemsize

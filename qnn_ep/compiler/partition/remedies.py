@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from qnn_ep._util.text import some
+from qnn_ep._util.text import did_you_mean, some
+from qnn_ep.errors import NoSuchNode
 from qnn_ep.ir.source import SourceGraph, SourceNode
 from qnn_ep.options import Options
 
@@ -103,3 +105,16 @@ def named_nodes(graph: SourceGraph, entries: Collection[str]) -> list[SourceNode
         for node in (graph.nodes if entries else ())
         if any(name in exact or wild.fullmatch(name) for name in (node.label, node.op))
     ]
+
+
+def warn_of_unmatched(graphs: Sequence[SourceGraph], options: Options) -> None:
+    """An entry that matches nothing is likely a typo, which leaves a known fault in place."""
+    for key in (remedy.value for remedy in Remedy if remedy is not Remedy.UNOPTIMIZED):
+        if not (entries := getattr(options, key)):
+            continue
+        names = {name for graph in graphs for n in graph.nodes for name in (n.label, n.op)}
+        for entry in entries:
+            if entry not in names and not any(named_nodes(graph, [entry]) for graph in graphs):
+                hint = "; part entries with commas" if ";" in entry else did_you_mean(entry, names)
+                message = f"'{entry}' in {key} matches no node's name or op type{hint}"
+                warnings.warn(message, NoSuchNode, stacklevel=2)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple
 
+from qnn_ep._util import progress
 from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.backend.program import NO_CHECKS, Variant
 from qnn_ep.compiler.fusions.masks import is_absorbed
 from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.compiler.partition.remedies import Repair
+from qnn_ep.errors import InputError
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.check.reference import Reference
@@ -21,6 +24,8 @@ from qnn_ep.provider.check.trials import Trial, Trials
 from qnn_ep.provider.planning import Planning
 from qnn_ep.provider.replanning import Replanning
 from qnn_ep.provider.schedule import RunVariant, Schedule
+
+_BAD_INDEX = re.compile(r"while running (Gather|Scatter)\w* node.* (indices|indice|index)\b", re.I)
 
 
 class Unchecked(Exception):
@@ -68,6 +73,7 @@ class SelfCheck:
             self.planning.allows_cpu,
         )
         problem = f"{self.partition.label} failed its check: {first.problem}"
+        progress.learned("check", f"{problem}.")
         found, passed = search.run(first, start._replace(problem=problem, outcome=""))
         if passed and not found.outcome:
             sqnr_db = trials.reference.sqnr_db(passed.results)
@@ -88,7 +94,10 @@ class SelfCheck:
         except Exception as error:
             if not is_from_onnxruntime(error):
                 raise
-            raise Unchecked(" ".join(str(error).split())) from None
+            message = " ".join(str(error).split())
+            if _BAD_INDEX.search(message):  # HTP would return numbers for it.
+                raise InputError(f"{self.partition.label}: {message}") from None
+            raise Unchecked(message) from None
         return Trials(reference, Replanning(self.planning, self.partition.name, graph), self._run)
 
     def _run(self, variant: Variant, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
