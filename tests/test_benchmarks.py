@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
-FAULTY_GRAPH = 0
+FAULTY_GRAPH = 1076  # Of seed 1. It has a fault that `reshaped_line` works around.
 
 
 def run(script, *arguments):

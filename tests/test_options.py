@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from support import check, normal, single
+from support import check, check_declined, normal, single
 
 from qnn_ep import OptionError, QnnWarning
 from qnn_ep.options import parse_options
@@ -20,6 +20,8 @@ from qnn_ep.options import parse_options
         ("vtcm_mb", " 8", 8),
         ("saver_dir", "~/é d", Path.home() / "é d"),
         ("saver_dir", Path("a b"), Path("a b")),
+        ("saver_dir", False, None),
+        ("cache_dir", "None", None),
         ("cpu_nodes", "Conv, a/b ,", ("Conv", "a/b")),
     ],
 )
@@ -34,6 +36,8 @@ def test_values_as_people_write_them(key, text, value):
         ({"backend_type": "hpt"}, "'hpt' for option 'backend_type'.*did you mean 'htp'"),
         ({"soc_model": "SM8651"}, "did you mean 'SM8650'"),
         ({"soc_model": "57,69"}, "one SoC"),
+        ({"cache_dir": True}, "expected a path"),
+        ({"backend_type": "NPU"}, r"^(?!.*did you mean).*'NPU'"),
         ({"htp_arch": "74"}, "htp_arch"),
         ({"vtcm_mb": "-1"}, "vtcm_mb"),
         ({"vtcm_mb": "99999999999"}, "vtcm_mb"),
@@ -73,3 +77,15 @@ def test_htp_takes_the_option(options):
 def test_a_soc_that_the_backend_does_not_know_is_an_error():
     with pytest.raises(OptionError, match="soc_model=999"):
         check(single("Relu", normal(4)), soc_model=999)
+
+
+@pytest.mark.parametrize(
+    ("entry", "hint"), [("tanh", "did you mean 'Tanh'"), ("Abs;Tanh", "with commas")]
+)
+def test_a_node_that_is_not_there_is_a_warning(entry, hint):
+    with pytest.warns(QnnWarning, match=f"'{entry}' in cpu_nodes matches no .*{hint}"):
+        check(single("Tanh", normal(2, 8)), cpu_nodes=entry)
+
+
+def test_a_set_is_a_list():
+    check_declined(single("Tanh", normal(2, 8)), "cpu_nodes", cpu_nodes={"Tanh"})

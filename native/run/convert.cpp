@@ -119,16 +119,18 @@ std::optional<std::string> find_beyond_int32(ElementType type, const void* data,
 }
 
 std::optional<std::string> find_saturated(ElementType type, const void* data, size_t count) {
-  const auto at_limit = [](auto v) {
-    return static_cast<int>(static_cast<uint32_t>(v) - uint32_t{INT32_MAX} < 2);
-  };
   switch (type) {
     case ElementType::kInt64:
-      return find_first<int64_t>(data, count, at_limit);
+      return find_first<int64_t>(data, count, [](int64_t v) {
+        return static_cast<int>(v >= INT32_MAX) | static_cast<int>(v <= INT32_MIN);
+      });
+    // An unsigned one beyond that was negative in the graph.
     case ElementType::kUint64:
-      return find_first<uint64_t>(data, count, at_limit);
+      return find_first<uint64_t>(data, count,
+                                  [](uint64_t v) { return static_cast<int>(v >= INT32_MAX); });
     case ElementType::kUint32:
-      return find_first<uint32_t>(data, count, at_limit);
+      return find_first<uint32_t>(data, count,
+                                  [](uint32_t v) { return static_cast<int>(v >= INT32_MAX); });
     default:
       return std::nullopt;
   }

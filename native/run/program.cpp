@@ -113,7 +113,7 @@ void Program::run(const std::vector<Argument>& arguments, const std::vector<void
     if (const auto value = find_saturated(port.type, results[binding.port], binding.count)) {
       throw std::overflow_error(
           port.label + " holds " + *value +
-          ", the limit of the 32 bits that QNN computes integers in, so it may "
+          ", at the limit of the 32 bits that QNN computes integers in, so it may "
           "have overflowed; keep its node on the CPU with the cpu_nodes option");
     }
   }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-_LIKE_A_TYPO = 0.7  # One letter of four may differ, but not one of three: 'npu' is not 'cpu'.
+_LIKE_A_TYPO = 0.65  # One letter of three may differ.
 
 
 def printable(text: str) -> str:
@@ -31,8 +31,11 @@ def some(names: Sequence[str], shown: int) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The name that `word` is the start of, or a misspelling of. 'npu' is neither for 'cpu'."""
     from difflib import get_close_matches
 
-    by_lower = {name.lower(): name for name in known}
-    nearest = get_close_matches(word.lower(), by_lower, n=1, cutoff=_LIKE_A_TYPO)
+    word, by_lower = word.lower(), {name.lower(): name for name in known}
+    alike = [name for name in by_lower if len(word) > 3 or name[:1] == word[:1]]
+    nearest = get_close_matches(word, alike, n=1, cutoff=_LIKE_A_TYPO)
+    nearest += [name for name in alike if word and name.startswith(word)]
     return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""

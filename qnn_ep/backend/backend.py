@@ -53,7 +53,7 @@ def target_of(library: Library | None, options: Options) -> Target:
     soc = options.soc_model
     if soc is None:
         soc = 0 if is_arm64() else chips.EMULATED_BY_ARCHITECTURE[options.htp_arch]
-    return Target(kind, soc, options.htp_arch, version)
+    return Target(kind, soc, options.htp_arch, version, options.vtcm_mb)
 
 
 class Backend:

@@ -69,8 +69,9 @@ def _rules(stage: Stage, *modules: ModuleType) -> list[Rule]:
     return [rule for rule in _defined_in(Rule, *modules) if rule.stage is stage]
 
 
-# The first that matches at a node wins. `masks` is before `norms`, which would take one for a bias.
-FUSIONS = _defined_in(Fusion, activation, masks, norms, softmax)
+# The first that matches at a node wins. `softmax` knows more of a mask than `masks` does, and
+# `norms` would take one for a bias.
+FUSIONS = _defined_in(Fusion, activation, softmax, masks, norms)
 
 # For each node, the first rule that fires wins, and what it emits starts again from the top.
 LEGALIZING = _rules(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from qnn_ep.ir.chips import chip
+
 BACKEND_KINDS = {2: "saver", 3: "cpu", 6: "htp"}
 BACKEND_IDS = {kind: number for number, kind in BACKEND_KINDS.items()}
 
@@ -14,6 +16,11 @@ class Target:
     soc: int = 0
     arch: int = 0
     api_version: tuple[int, int, int] = (2, 0, 0)
+    vtcm_limit: int = 0  # In MB, where a graph gets less than the chip has.
+
+    @property
+    def vtcm_mb(self) -> int:
+        return self.vtcm_limit or chip(self.soc).vtcm_mb
 
     @property
     def is_htp(self) -> bool:

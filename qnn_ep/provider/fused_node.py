@@ -19,7 +19,7 @@ from qnn_ep.compiler.partition.remedies import Remedy, Repair
 from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, InputError, QnnWarning
 from qnn_ep.ir.source import SourceGraph, Value, read_value
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.overflow import has_true_limits, may_overflow
+from qnn_ep.provider.overflow import is_free_of_overflow, may_overflow
 from qnn_ep.provider.planning import Planning
 from qnn_ep.provider.schedule import Schedule
 
@@ -123,14 +123,15 @@ class FusedNode:
         """The run on these inputs had an integer output at the limit of 32 bits."""
         values = self._values(tensors)
         found = next((each for each in self.specializations if each.takes(values)), None)
-        return found is not None and self._has_true_limits(
+        return found is not None and self._is_free_of_overflow(
             values, self._run(found, values, NO_CHECKS)
         )
 
-    def _has_true_limits(self, values: Mapping[str, Value], results: Mapping[str, Array]) -> bool:
-        if self.partition.is_compiled:
-            return False
-        return has_true_limits(self.partition.subgraph(self._model, values), values, results)
+    def _is_free_of_overflow(
+        self, values: Mapping[str, Value], results: Mapping[str, Array]
+    ) -> bool:
+        graph = None if self.partition.is_compiled else self.partition.subgraph(self._model, values)
+        return is_free_of_overflow(graph, values, results)
 
     def _values(self, tensors: Sequence[Any]) -> dict[str, Value]:
         given = zip(self.inputs, tensors, strict=True)
@@ -191,7 +192,7 @@ class FusedNode:
         try:
             return self._run(each, values, self._checks)
         except OverflowError:
-            if self._has_true_limits(values, results := self._run(each, values, NO_CHECKS)):
+            if self._is_free_of_overflow(values, results := self._run(each, values, NO_CHECKS)):
                 return results
             raise
 

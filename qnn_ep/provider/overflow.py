@@ -35,16 +35,22 @@ def may_overflow(graph: SourceGraph, partition: Partition) -> bool:
     return any(map(is_wide, partition.outputs)) and any(map(can_grow, growing))
 
 
-def has_true_limits(
-    graph: SourceGraph, values: Mapping[str, Value], results: Mapping[str, Array]
+def is_free_of_overflow(
+    graph: SourceGraph | None, values: Mapping[str, Value], results: Mapping[str, Array]
 ) -> bool:
-    """Whether the CPU provider agrees wherever a result is at a limit of int32."""
+    """By the CPU provider. With no `graph` for it, a result at a limit of int32 has overflowed."""
     from qnn_ep.compiler.partition.on_cpu import CpuGraph
 
-    expected, limits = CpuGraph(graph).run(values), np.iinfo(np.int32)
+    limits = np.iinfo(np.int32)
+    expected = CpuGraph(graph).run(values) if graph else None
     for name, result in results.items():
-        if result.dtype.kind in "iu":
-            at_limit = np.isin(result.astype(np.int32), (limits.min, limits.max))
-            if (result != expected[name])[at_limit].any():
+        if result.dtype.kind in "iu" and result.dtype != np.int32:
+            if expected:
+                is_wrong = (result != expected[name]) & (
+                    (result >= limits.max) | (result <= limits.min)
+                )
+            else:
+                is_wrong = (result == limits.max) | (result == limits.min)
+            if is_wrong.any():
                 return False
     return True

@@ -1,3 +1,4 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -5,6 +6,7 @@ from support import Model, check, normal, plan_of, python, qnn_ops
 
 import qnn_ep
 from qnn_ep.api import provider_of
+from qnn_ep.saver.replay import replay
 
 
 def model(seed=0, alpha=0.5, shape=None):
@@ -87,3 +89,13 @@ def test_processes_share_a_cache(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: python(code, tmp_path), range(3)))
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_recording_works_after_the_cache_was_deleted(tmp_path):
+    m = model()
+    check(m, cache_dir=tmp_path / "cache")
+    warm = check(m, cache_dir=tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache")
+    with qnn_ep.record(tmp_path / "dump"):
+        warm.run(None, m.feed)
+    assert replay(tmp_path / "dump").ok

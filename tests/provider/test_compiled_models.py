@@ -282,3 +282,33 @@ def test_the_command_names_the_dimensions_that_are_missing(tmp_path):
     dynamic_model(tmp_path / "m.onnx")
     done = command("compile", "m.onnx", cwd=tmp_path)
     assert (done.returncode, "add --dim batch=SIZE" in done.stderr) == (2, True)
+
+
+def test_a_group_that_never_ended_does_not_spoil_the_next(tmp_path):
+    models = [single("MatMul", normal(4, 8), normal(8, width)) for width in (8, 16)]
+    config = {"ep.context_enable": 1, "ep.share_ep_contexts": 1}
+    open_session(models[0].save(tmp_path / "abandoned.onnx"), config=config)
+    (tmp_path / "next").mkdir()
+    with pytest.warns(qnn_ep.QnnWarning, match="never had ep.stop_share_ep_contexts"):
+        compile_as_a_group(tmp_path / "next", models[1:])
+    for m, path in zip(models, ("abandoned_ctx.onnx", "next/m0_ctx.onnx"), strict=True):
+        assert_outputs(open_session(tmp_path / path), m.feed, reference(m))
+
+
+def test_the_binary_is_found_when_weights_are_looked_up_in_another_folder(compiled, tmp_path):
+    m, path, _ = compiled
+    config = {
+        "session.model_external_initializers_file_folder_path": tmp_path,
+        "ep.context_file_path": path,
+    }
+    assert_outputs(open_session(path.read_bytes(), config=config), m.feed, reference(m))
+
+
+def test_a_model_for_a_chip_with_other_memory_does_not_break_an_open_session(tmp_path):
+    m = quantized_cnn()
+    assert not command("compile", m.save(tmp_path / "m.onnx"), "--soc", "SM8350").returncode
+    session = open_session(m)
+    before = session.run(None, m.feed)
+    with pytest.raises(qnn_ep.OptionError, match="would break the open one"):
+        open_session(tmp_path / "m_ctx.onnx", allow_cpu=True)
+    np.testing.assert_array_equal(session.run(None, m.feed), before)

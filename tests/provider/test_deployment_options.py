@@ -75,9 +75,8 @@ def test_an_op_package_that_cannot_be_loaded_is_named(tmp_path):
 def test_a_node_is_lowered_to_the_op_of_its_package(monkeypatch):
     # The backend's own package stands in for a user's, and needs no registering.
     monkeypatch.setattr(Library, "register", lambda self, packages: None)
-    session = check(
-        single("Elu", X, alpha=0.5), op_packages="Elu:unused.so:qti.aiswInterfaceProvider"
-    )
+    package = "Elu:unused.so:qti.aiswInterfaceProvider"
+    session = check(single("Elu", X, alpha=0.5), op_packages=package, worker_process=False)
     assert qnn_ops(session) == ["Elu"]
     with pytest.raises(qnn_ep.BackendError, match="rejects Elu"):
         check(single("Elu", X), op_packages="Elu:unused.so:OtherInterfaceProvider")

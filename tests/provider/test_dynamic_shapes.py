@@ -2,6 +2,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 from support import (
@@ -195,3 +196,24 @@ def test_axes_that_are_a_model_input_are_compiled_for():
         feed = {**m.feed, "axes": np.array([axis])}
         assert_outputs(session, feed, [m.feed["x"].sum(axis)])
     assert len(compiled_shapes(session)) == 3
+
+
+def test_a_mask_is_still_a_mask_when_its_softmax_is_on_the_cpu():
+    m = Model()
+    x = m.input(normal(1, 6, 8), shape=[1, "tokens", 8])
+    kept = m.input(np.arange(6).reshape(1, 1, 6) < 4, shape=[1, 1, "tokens"])
+    scores = m.MatMul(x, m.Transpose(x, perm=[0, 2, 1]))
+    m.MatMul(m.Softmax(m.Add(scores, m.Where(kept, 0.0, np.finfo("f4").min))), x)
+    session = check(m, allow_cpu=True, cpu_nodes="Softmax", keep_small_partitions=True)
+    assert [refusal.node.op for refusal in provider_of(session).refusals()] == ["Softmax"]
+
+
+def test_a_size_that_is_declared_inside_the_model_may_be_stale():
+    m = Model()
+    inner = m.Abs(m.MatMul(m.input(normal(3, 4), shape=["batch", 4]), normal(4, 4)))
+    m.MatMul(inner, normal(4, 4))
+    proto = m.proto()
+    proto.graph.value_info.append(onnx.helper.make_tensor_value_info(inner, 1, [1, 4]))
+    session = open_session(proto.SerializeToString(), allow_cpu=True, cpu_nodes="Abs")
+    assert_outputs(session, m.feed, reference(m))
+    assert len(provider_of(session).nodes) == 2

@@ -36,11 +36,43 @@ def test_an_integer_input_beyond_32_bits_is_an_error_that_names_it(backend, dtyp
         session.run(None, m.feed)
 
 
-def test_an_int64_result_that_overflows_is_an_error_that_names_it():
-    big = np.array([1, 2**30])
-    m = single("Mul", big, big, inputs=2, name="square")
+@pytest.mark.parametrize(("dtype", "large"), [("i8", 2**30), ("u8", 2**30), ("u4", 60_000)])
+def test_an_integer_result_that_overflows_in_a_later_run_is_an_error_that_names_it(dtype, large):
+    small = np.array([1, 2], dtype)
+    session = check(single("Mul", small, small, inputs=2, name="square"))
+    big = np.array([1, large], dtype)
     with pytest.raises(Exception, match=r"'square_out0'.*overflowed"):
+        session.run(None, {"x0": big, "x1": big})
+
+
+@pytest.mark.parametrize("limit", [2**31 - 1, -(2**31)])
+def test_an_integer_result_that_is_truly_at_the_limit_is_right(limit):
+    m = single("Add", np.array([1, limit // 2]), np.array([1, limit - limit // 2]), inputs=2)
+    assert_outputs(check(m), m.feed, reference(m))
+
+
+@pytest.mark.parametrize("op", ["Gather", "GatherElements"])
+def test_an_index_out_of_range_is_an_error_in_a_checked_run(op):
+    m = single(op, X, np.full((1, 8), 4), inputs=2)
+    with pytest.raises(Exception, match=r"(?i)while running Gather"):
         open_session(m).run(None, m.feed)
+
+
+def test_a_weight_that_the_session_options_replace():
+    m, other = Model(), normal(8, 8, seed=1)
+    m.MatMul(m.input(X), w := m.constant(normal(8, 8)))
+    options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(other)
+    options.add_initializer(w, value)
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    assert_outputs(qnn_ep.session(m.bytes(), options), m.feed, [X @ other])
+
+
+def test_a_float_bias_keeps_its_value_in_a_channel_of_tiny_weights():
+    m, scales = Model(), np.array([1e-2, 1e-9], "f4")
+    w = m.DequantizeLinear(np.ones((2, 4, 1, 1), "i1"), scales, np.zeros(2, "i1"), axis=0)
+    x = m.qdq(m.input(normal(1, 4, 8, 8)), 1e-4, np.uint16(32768))
+    m.qdq(m.Conv(x, w, np.array([0.5, 2], "f4")), 1e-4, np.uint16(32768))
+    check(m, optimize=True, verify="off", allow_cpu=True)
 
 
 def test_an_int64_constant_beyond_32_bits_is_right():
@@ -120,10 +152,14 @@ def branching(own_weights=True):
     return m.output(m.If(m.input(True, "flag"), **branches))
 
 
-def test_a_model_with_branches_can_be_compiled(tmp_path):
-    m = branching(own_weights=False)  # ONNX Runtime cannot write weights that a branch reads.
+@pytest.mark.parametrize("own_weights", [False, True])
+def test_a_model_with_branches_can_be_compiled(tmp_path, own_weights):
+    m = branching(own_weights)
     qnn_ep.compile_model(m.save(tmp_path / "m.onnx"), tmp_path / "ctx.onnx")
-    assert_outputs(open_session(tmp_path / "ctx.onnx", allow_cpu=True), m.feed, reference(m))
+    session = open_session(tmp_path / "ctx.onnx")
+    for flag in (True, False):
+        feed = {**m.feed, "flag": np.array(flag)}
+        assert_outputs(session, feed, reference(m, feed))
 
 
 def test_the_branches_of_an_if_run_on_the_backend():

@@ -1,6 +1,9 @@
 import csv
 import gc
 import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -75,7 +78,7 @@ def test_the_backends_log_goes_to_logging(caplog):
 def test_debug_names_an_input_beyond_half_precision(value):
     m, x = linear(), X.copy()
     x[1, 2] = value
-    open_session(m).run(None, {"x0": x})
+    check(m).run(None, {"x0": x})
     with pytest.raises(Exception, match=r"'x0' \(read by node '=layer'\) holds .* at element 10"):
         check(m, debug=1).run(None, {"x0": x})
 
@@ -94,3 +97,40 @@ def test_profile_events_are_written_as_qualcomms_csv(tmp_path):
     assert int(rows[names.index("Simulated (Accelerator exec cycles)")]["Time"]) > 0
     assert any(row["Message"] == "NODE" for row in rows)
     assert not any(name.startswith("=") for name in names)
+
+
+def test_a_listener_may_wait_for_a_thread_that_asks_for_the_state():
+    finished = []
+
+    def listener(event):
+        asker = threading.Thread(target=qnn_ep.state, daemon=True)
+        asker.start()
+        asker.join(30)
+        finished.append((event.kind, not asker.is_alive()))
+
+    qnn_ep.add_listener(listener)
+    try:
+        open_session(linear())
+    finally:
+        qnn_ep.remove_listener(listener)
+    assert {("session", True), ("close", True)} == set(finished)
+
+
+def test_state_can_be_asked_while_another_thread_opens_and_closes_sessions():
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(lambda: [bool(open_session(linear())) for _ in range(20)])
+        while not opening.done():
+            assert all(state.backend for state in qnn_ep.state())
+            time.sleep(0.001)
+    assert all(opening.result())
+
+
+def test_profile_events_that_nobody_takes_stop_growing():
+    m = linear()
+    session = check(m, profiling_level="detailed")
+    provider_of(session).take_events()
+    session.run(None, m.feed)
+    each_run = len(provider_of(session).take_events())
+    for _ in range(2**15 // each_run + 100):
+        session.run(None, m.feed)
+    assert 0 < len(provider_of(session).take_events()) <= 2**15 + each_run

@@ -87,5 +87,5 @@ def check_optimization(model, name, *, fires=True, cheaper=False):
         assert costs[0] < costs[1]
     results = reference(model), on.run(None, model.feed), off.run(None, model.feed)
     for want, got, before in zip(*results, strict=True):
-        assert sqnr(want, got) > max(15, min(sqnr(want, before), 55) - 4)
+        assert sqnr(want, got) > max(15, min(sqnr(want, before), 75) - 1)
     return ops

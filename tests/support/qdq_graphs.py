@@ -94,6 +94,7 @@ class Network(Quantized):
     def requantized(self, name):
         self._outputs = [name]
         (values,) = cpu_session(self.bytes()).run(None, self.feed)
-        self._is_flat = np.ptp(values) <= 0.05 * np.abs(values).max()
+        is_step = np.unique(values.round(2)).size <= 2  # One step of its input can flip it.
+        self._is_flat = is_step or np.ptp(values) <= 0.05 * np.abs(values).max()
         scale, zero = fit(values, self.rng.choice(self.types))
         return self._dequantized(self.QuantizeLinear(name, scale, zero), scale, zero)

@@ -18,7 +18,9 @@ def names(layers):
 
 
 def error_of(model, feed, **options):
-    actual = open_session(model, allow_cpu=True, optimize=True, **options).run(None, feed)
+    actual = open_session(model, allow_cpu=True, optimize=True, verify="off", **options).run(
+        None, feed
+    )
     return sqnr(cpu_session(model).run(None, feed)[0], actual[0])
 
 

@@ -44,12 +44,12 @@ def test_the_root_cause_stands_for_the_nodes_behind_it():
     x = m.MatMul(m.input(normal(8, 8)), normal(8, 8), name="product")
     y = m.Cast(m.NonZero(x, name="root"), to=onnx.TensorProto.FLOAT)
     for _ in range(30):
-        y = m.Sin(y)
+        y = m.Tanh(y)
     result = qnn_ep.explain(m.bytes())
     (cause,) = result.causes
     assert (cause.op, cause.nodes, len(cause.followers)) == ("NonZero", ("root",), 31)
     assert "Where" in cause.fix
-    assert {node.cause for node in result.nodes if node.op == "Sin"} == {"root"}
+    assert {node.cause for node in result.nodes if node.op == "Tanh"} == {"root"}
     assert len(str(result).splitlines()) < 12
 
 
@@ -97,7 +97,7 @@ def test_shares_follow_the_sizes_of_a_dynamic_model():
     assert "assumed for b" in qnn_ep.explain(m.bytes(), dims={"a": 3}).notes[0]
 
 
-def test_a_shape_that_the_npu_refuses_at_run_time_is_reported(user_builder):
+def test_a_shape_that_the_npu_refuses_is_reported(user_builder):
     @user_builder("Relu")
     def relu(b, x):
         qnn_ep.require(x.shape[0] != 777, "not this size")
@@ -106,9 +106,8 @@ def test_a_shape_that_the_npu_refuses_at_run_time_is_reported(user_builder):
     m = Model()
     m.MatMul(m.Relu(m.input(normal(1, 8), shape=["n", 8]), name="picky"), normal(8, 8))
     assert qnn_ep.explain(m.bytes(), dims={"n": 4}).share == 1
-    with pytest.warns(qnn_ep.QnnWarning):
-        result = qnn_ep.explain(m.bytes(), dims={"n": 777})
-    assert result.share == 0
+    result = qnn_ep.explain(m.bytes(), dims={"n": 777})
+    assert [node.name for node in result.nodes if node.partition is None] == ["picky"]
     assert [(c.nodes, c.reason) for c in result.causes] == [(("picky",), "not this size")]
 
 

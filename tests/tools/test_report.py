@@ -188,7 +188,7 @@ def test_a_failure_loses_no_file(mlp, tmp_path):
     model, old = mlp(1).save(tmp_path / "m.onnx"), tmp_path / "old.html"
     old.write_text("kept")
     for keywords, message in [
-        ({"out": model}, "overwrite the model"),
+        ({"out": model}, "would overwrite"),
         ({"out": tmp_path}, "is a folder"),
         ({"out": old / "report.html"}, "cannot write"),
         ({"out": old, "inputs": {"y": 1}}, "no input 'y'"),

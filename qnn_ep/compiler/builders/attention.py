@@ -8,6 +8,7 @@ from qnn_ep.compiler.toolkit.attention import (
     bias_of,
     counting,
     grouped_product,
+    levelled,
     lowest,
     merge_heads,
     per_sequence,
@@ -75,7 +76,7 @@ def attention(
     stages = [scores_of(b, q, k, scale)]
     stages.append(soft_capped(b, stages[0], softcap))
     stages.append(add(b, stages[1], bias))
-    weights = b.onnx.Softmax(stages[2])
+    weights = b.onnx.Softmax(add(b, stages[1], bias and levelled(b, bias)) if mask else stages[2])
     stages.append(without_masked_rows(b, weights, bias))
     y = without_masked_rows(b, grouped_product(b, b.cast(weights, v.dtype), v), bias)
     y = b.cast(y, q.dtype)

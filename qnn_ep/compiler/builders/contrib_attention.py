@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from qnn_ep.compiler.builders.matmul import linear
 from qnn_ep.compiler.toolkit import Const, Emitter, Tensor, Unsupported, builder, require
 from qnn_ep.compiler.toolkit.attention import (
@@ -19,6 +21,7 @@ from qnn_ep.compiler.toolkit.attention import (
     scores_of,
     soft_capped,
     split_heads,
+    with_mask,
 )
 from qnn_ep.compiler.toolkit.maths import add, padded_on
 from qnn_ep.ir.tensor import INT32
@@ -52,12 +55,14 @@ def _attend(
         else:
             mask = b.reshape(mask, (mask.shape[0], 1, -1, mask.shape[-1]))
             allowed = b.onnx.Greater(mask, b.scalar(0, like=mask))
-        if penalty := bias_of(b, [allowed], None, max(fill, lowest(b, q)), like=q):
+        if fill < lowest(b, q):  # Short of the least float32, it stays above the causal mask.
+            fill = lowest(b, q) * (1 if fill <= np.finfo(np.float32).min else 0.75)
+        if penalty := bias_of(b, [allowed], None, fill, like=q):
             bias = add(b, penalty, bias)
     if causal_from is not None:
         causal = band(b, add(b, counting(b, q.shape[2], 2), causal_from), keys, -1, 0)
         bias = bias_of(b, causal, bias, lowest(b, q), like=q)
-    weights = b.onnx.Softmax(add(b, scores_of(b, q, k, scale), bias))
+    weights = b.onnx.Softmax(with_mask(b, scores_of(b, q, k, scale), bias))
     return merge_heads(b, grouped_product(b, weights, v))
 
 
@@ -188,6 +193,8 @@ def group_query_attention(
         q, k = (rotated(b, x, *tables, interleaved=bool(rotary_interleaved)) for x in (q, k))
     k, v = (_cached(b, old, new, start, keys) for old, new in ((past_key, k), (past_value, v)))
 
+    if not local_window_size:  # A window of no keys.
+        return merge_heads(b, b.full((*q.shape[:3], v.shape[3]), 0, q.dtype)), k, v
     reach = local_window_size - 1 if local_window_size > 0 else -1
     conditions = [
         *band(b, positions, keys, reach, 0),

@@ -53,7 +53,9 @@ def where(b: Emitter, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return Calc(b).where(condition, x, y)
 
 
-@builder("IsNaN", limits="on HTP only of float16, or of the result of a Softmax")
+@builder(
+    "IsNaN", limits="on HTP only of float16, or of what is dequantized or the result of a Softmax"
+)
 def is_nan(b: Emitter, x: Tensor) -> Tensor:
     return b.emit(Op.IsNan, x)
 

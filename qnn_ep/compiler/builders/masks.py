@@ -7,13 +7,15 @@ from math import log
 import numpy as np
 
 from qnn_ep.compiler.toolkit import Emitter, Op, Tensor, builder
+from qnn_ep.compiler.toolkit.attention import levelled, lowest, with_mask
+from qnn_ep.compiler.toolkit.maths import add, reduced
 from qnn_ep.ir.source import FUSED
 from qnn_ep.ir.tensor import HALF_MAX
 
 
 @builder("Saturate", domain=FUSED)
-def saturate(b: Emitter, x: Tensor) -> Tensor:
-    if not b.target.is_htp:
+def saturate(b: Emitter, x: Tensor, *, only_folded: bool = False) -> Tensor:
+    if not b.target.is_htp or (only_folded and not x.is_constant):
         return x
     return b.emit(Op.ReluMinMax, x, min_value=-HALF_MAX, max_value=HALF_MAX)
 
@@ -28,6 +30,27 @@ def mask_product(b: Emitter, x: Tensor, mask: Tensor, *, whole: bool) -> Tensor:
     # A small fraction of a huge number is still huge, so the rest of the factor follows.
     rest = np.clip(np.abs(mask.value.astype(np.float64)) / HALF_MAX, 1, HALF_MAX)
     return saturate(b, b.emit(Op.ElementWiseMultiply, y, b.constant(rest, mask.dtype)))
+
+
+@builder("WithMask", domain=FUSED)
+def masked_scores(b: Emitter, scores: Tensor, mask: Tensor) -> Tensor:
+    """The exact form costs 5 to 25% of a model's cycles, so it is for masks known to need it."""
+    if mask.is_constant:
+        return with_mask(b, scores, saturate(b, mask))
+    return add(b, scores, levelled(b, mask))
+
+
+@builder("AllMasked", domain=FUSED)
+def all_masked(b: Emitter, weights: Tensor, mask: Tensor) -> Tensor:
+    """Where a Softmax is NaN, because its mask is minus infinity all along a row."""
+    best = reduced(b, Op.ReduceMax, b.with_rank(mask, weights.rank), [weights.rank - 1])
+    flags = b.emit(Op.ElementWiseLess, best, b.scalar(lowest(b, mask) / 2, like=mask))
+    return b.broadcast_to(flags, weights.shape)
+
+
+@builder("NeverNan", domain=FUSED)
+def never_nan(b: Emitter, x: Tensor) -> Tensor:
+    return b.full(x.shape, False, bool)
 
 
 @builder("FlooredLog", domain=FUSED)

@@ -12,7 +12,7 @@ from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.ir.ops import OpDef
 from qnn_ep.ir.tensor import INT64
 
-_TOP_K_LIMITS = "on HTP (k + 2) times the axis is at most 2^24, and an axis of integers is short"
+_TOP_K_LIMITS = "on HTP k is at most 510, or 2^24 over the axis; an axis of integers is short"
 
 
 def _position(b: Emitter, op: OpDef, x: Tensor, axis: int) -> Tensor:

@@ -6,6 +6,7 @@ that is out of range is declined by `workarounds.half`.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -38,9 +39,17 @@ _MASK_INPUTS = {
 def mask_operand(match: Match) -> list[SourceNode] | None:
     graph, node = match.graph, match.root
     floats = [name for name in dict.fromkeys(node.reads) if _is_float_constant(graph, name)]
-    if not floats or not (is_absorbed(graph, node) or _pads_a_max_pool(graph, node)):
+    is_sum = node.op in ("Add", "Sub", "Sum")
+    if not (floats or is_sum) or not (is_absorbed(graph, node) or _pads_a_max_pool(graph, node)):
         return None
-    return _with_saturated(node, [name for name in floats if _is_mask(graph.constant(name))])
+    steps = saturated_operands(graph, node)
+    if not is_sum or next(masks_before(graph.whole, node), None) is None:
+        return steps
+    # A saturated mask plus a bias is out of range again, if that sum is folded.
+    *before, last = steps or [node]
+    raw = f"{node.outputs[0]} unsaturated"
+    again = SourceNode("Saturate", (raw,), node.outputs, {"only_folded": True}, FUSED)
+    return [*before, replace(last, outputs=(raw,)), again]
 
 
 @fusion(*(OnnxPattern(op, ...) for op in sorted({op for _, op in _MASK_INPUTS})))
@@ -83,6 +92,11 @@ def mask_product(match: Match) -> list[SourceNode] | None:
     return match.fused("MaskProduct", "x", "mask", whole=_is_whole(graph.whole, match["x"]))
 
 
+def saturated_operands(graph: SourceGraph, node: SourceNode) -> list[SourceNode] | None:
+    floats = (name for name in dict.fromkeys(node.reads) if _is_float_constant(graph, name))
+    return _with_saturated(node, [name for name in floats if _is_mask(graph.constant(name))])
+
+
 def _with_saturated(node: SourceNode, names: list[str]) -> list[SourceNode] | None:
     if not names:
         return None
@@ -123,6 +137,21 @@ def is_absorbed(graph: SourceGraph, origin: SourceNode) -> bool:
     return True
 
 
+def masks_before(graph: SourceGraph, origin: SourceNode) -> Iterator[Array]:
+    """The mask constants that reach the node's result."""
+    pending, seen = [origin], {origin}
+    while pending:
+        node = pending.pop()
+        if node.op == "ConstantOfShape" and _is_mask(node.attributes.get("value")):
+            yield node.attributes["value"]
+        for name in node.reads if node.op in _CARRIERS | {"Cast", "Mul"} else ():
+            if _is_float_constant(graph, name) and _is_mask(graph.constant(name)):
+                yield graph.values[name].tensor
+            if (maker := graph.producers.get(name)) and maker not in seen:
+                seen.add(maker)
+                pending.append(maker)
+
+
 def _shows_scores(attention: SourceNode) -> bool:
     """Whether the scores are an output, with the mask added."""
     return any(attention.outputs[3:]) and attention.attributes.get("qk_matmul_output_mode", 2) == 2
@@ -154,7 +183,7 @@ def _carries(graph: SourceGraph, node: SourceNode, name: str) -> bool:
         sizes = np.abs(factor[factor != 0])
         moderate = bool(np.all((sizes >= 2**-6) & (sizes <= 2**6)))
         return moderate and (node.op == "Mul" or node.inputs[0] == name)
-    if node.op == "Mul":
+    if node.op in ("Einsum", "MatMul", "Mul"):
         return any(_is_whole(graph, x) for x in node.inputs if x != name)
     return node.op in _CARRIERS or node.op in ("Neg", "ReduceMax", "ReduceMin")
 
@@ -174,6 +203,8 @@ def _is_whole(graph: SourceGraph, name: str, depth: int = 8) -> bool:
         return True
     if (constant := value.array) is not None:
         return np.array_equal(constant, np.rint(constant))
+    if node and node.op == "ConstantOfShape":
+        return bool(np.all(node.attributes.get("value", 0) % 1 == 0))
     if node is None or not depth or node.op not in _CARRIERS | {"Cast", "Mul", "Neg"}:
         return False
     return all(_is_whole(graph, x, depth - 1) for x in node.reads)

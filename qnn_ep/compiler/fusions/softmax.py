@@ -1,10 +1,13 @@
-"""What exporters spell out around a Softmax: its normalizer, and a test for NaN."""
+"""What exporters spell out around a Softmax: its normalizer, a mask, and a test for NaN."""
 
 from __future__ import annotations
 
+import numpy as np
+
+from qnn_ep.compiler.fusions.masks import masks_before, saturated_operands
 from qnn_ep.compiler.fusions.matcher import Match, OneOf, fusion
 from qnn_ep.compiler.fusions.matcher import OnnxPattern as P
-from qnn_ep.ir.source import SourceNode
+from qnn_ep.ir.source import FUSED, SourceGraph, SourceNode
 
 _TERMS = P("Exp", "x")
 _SUM = OneOf(P("ReduceSum", _TERMS, name="sum"), P("ReduceSum", _TERMS, "axes", name="sum"))
@@ -18,11 +21,62 @@ def log_sum_exp(match: Match) -> list[SourceNode]:
     return [SourceNode("ReduceLogSumExp", inputs, match.root.outputs, total.attributes)]
 
 
-@fusion(P("IsNaN", "x"))
-def nan_after_softmax(match: Match) -> list[SourceNode] | None:
-    """A probability is never infinite or large, so on any backend only NaN differs from itself."""
-    producer, result = match.graph.producers.get(match["x"]), match.root.outputs[0]
-    if producer is None or producer.op != "Softmax":
+@fusion(P("Add", "scores", "mask"))
+def masked_scores(match: Match) -> list[SourceNode] | None:
+    """Half precision adds a mask differently from float32, which shows if all keys are masked."""
+    graph = match.graph.whole
+    softmax = graph.sole_reader(match.root.outputs[0])
+    if not softmax or _mask_of(graph, softmax) != match["mask"]:
         return None
-    same = f"{result}/same"
-    return [SourceNode("Equal", (match["x"],) * 2, (same,)), SourceNode("Not", (same,), (result,))]
+    if next(masks_before(graph, match.root), None) is None:
+        if any(reader.op == "IsNaN" for reader in graph.readers[softmax.outputs[0]]):
+            return None  # The guard needs an infinite mask from outside to stay infinite.
+    elif not graph.values[match["mask"]].is_constant:
+        return None  # Saturated, a huge mask swamps the usual scores, as it does in float32.
+    steps = saturated_operands(match.graph, match.root)
+    *before, last = steps or [match.root]
+    inputs = match["scores"], last.other_input(match["scores"])
+    return [*before, SourceNode("WithMask", inputs, last.outputs, {}, FUSED)]
+
+
+def _mask_of(graph: SourceGraph, softmax: SourceNode) -> str | None:
+    """What is added to the result of a matrix product, just before a Softmax on the last axis."""
+    if softmax.op != "Softmax":
+        return None
+    total, shape = graph.producers.get(softmax.inputs[0]), graph.values[softmax.inputs[0]].shape
+    axis = softmax.attributes.get("axis", -1 if softmax.version >= 13 else 1)
+    if not total or total.op != "Add" or axis not in (-1, len(shape or ()) - 1):
+        return None
+    others = [name for name in total.inputs if not _is_product(graph, name)]
+    return others[0] if len(others) == 1 else None
+
+
+def _is_product(graph: SourceGraph, name: str) -> bool:
+    """Of two run-time operands, and perhaps scaled or reshaped since."""
+    while (node := graph.producers.get(name)) and node.op in ("Div", "Mul", "Reshape", "Tanh"):
+        name = next((x for x in node.inputs if not graph.values[x].is_constant), "")
+    if not node or node.op not in ("Einsum", "MatMul"):
+        return False
+    return not any(graph.values[x].is_constant for x in node.inputs)
+
+
+@fusion(P("IsNaN", "x"))
+def nan_guard(match: Match) -> list[SourceNode] | None:
+    """PyTorch exports one after the Softmax of masked attention."""
+    graph, x, result = match.graph, match["x"], match.root.outputs
+    producer = graph.whole.producers.get(x)
+    if producer and producer.op == "DequantizeLinear":
+        return match.fused("NeverNan", "x")
+    if not producer or producer.op != "Softmax":
+        return None
+    if mask := _mask_of(graph.whole, producer):
+        fills = list(masks_before(graph.whole, graph.whole.producers[producer.inputs[0]]))
+        if mask in graph.values and fills and all(np.isinf(x.min()) for x in fills):
+            held = f"{result[0]}/mask"
+            return [
+                SourceNode("Saturate", (mask,), (held,), {}, FUSED),
+                SourceNode("AllMasked", (x, held), result, {}, FUSED),
+            ]
+    # A probability is never infinite or large, so on any backend only NaN differs from itself.
+    same = f"{result[0]}/same"
+    return [SourceNode("Equal", (x, x), (same,)), SourceNode("Not", (same,), result)]

@@ -12,6 +12,8 @@ from qnn_ep.compiler.toolkit.maths import add, multiply, reduced, require_float,
 from qnn_ep.ir.ops import Op
 from qnn_ep.ir.tensor import FLOAT16, HALF_MAX, INT32, Tensor
 
+_SWAMPING = -100.0  # Added to a score, less than this costs it digits that matter.
+
 
 def split_heads(b: Emitter, x: Tensor, heads: int) -> Tensor:
     """From [batch, sequence, heads * width]. A tensor that has its heads apart is kept."""
@@ -80,6 +82,44 @@ def bias_of(
     allowed = reduce(b.onnx.And, binding)
     y: Tensor = b.onnx.Where(allowed, bias or b.scalar(0, like=like), b.scalar(fill, like=like))
     return y
+
+
+def _best_of_rows(b: Emitter, mask: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The mask within range, and each row's largest. None if no row can be all masked."""
+    if not b.target.is_htp or not mask.rank:
+        return None
+    held = b.emit(Op.ReluMinMax, mask, min_value=-HALF_MAX, max_value=HALF_MAX)
+    best = reduced(b, Op.ReduceMax, held, [mask.rank - 1])
+    return None if best.is_constant and best.value.min() > _SWAMPING else (held, best)
+
+
+def levelled(b: Emitter, mask: Tensor) -> Tensor:
+    """For a Softmax the same mask, but a row of -10,000 no longer rounds the scores away.
+
+    A row of huge values stays, and does round away scores of up to 16, as float32 does all.
+    """
+    if not (rows := _best_of_rows(b, mask)):
+        return mask
+    held, best = rows
+    return subtract(b, held, multiply(b, best, _is_moderate(b, best)))
+
+
+def _is_moderate(b: Emitter, best: Tensor) -> Tensor:
+    flags = b.emit(Op.ElementWiseGreater, best, b.scalar(-HALF_MAX / 2, like=best))
+    return b.cast(flags, best.dtype)
+
+
+def with_mask(b: Emitter, scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`scores + mask` for a Softmax, right also for a query whose every key is masked.
+
+    In float32 a huge mask leaves nothing of the scores, and a moderate one leaves all.
+    """
+    if not (mask and (rows := _best_of_rows(b, mask))):
+        return add(b, scores, mask)
+    counts = _is_moderate(b, rows[1])
+    if not (counts.is_constant and counts.value.all()):
+        scores = multiply(b, scores, counts)
+    return add(b, scores, subtract(b, *rows))
 
 
 def without_masked_rows(b: Emitter, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -12,9 +13,11 @@ from qnn_ep.compiler.toolkit.maths import add, padded, padded_on, resized, total
 from qnn_ep.compiler.toolkit.taps import spread_out
 from qnn_ep.compiler.toolkit.window import span
 from qnn_ep.compiler.workarounds.barriers import behind_barriers
-from qnn_ep.ir.chips import TILE_HEIGHT
+from qnn_ep.ir.chips import TILE_DEPTH, TILE_HEIGHT
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import CONVOLUTIONS, PADS
+
+_MOST_CHANNELS = 256  # HTP cuts a depthwise convolution into parts of this many.
 
 
 def _dilations(node: Node) -> tuple[int, ...]:
@@ -128,19 +131,77 @@ def strided_pointwise(b: Editor, node: Node) -> Outputs:
 
 @rule(
     Op.Conv2d, when=on_htp,
-    fault="A convolution whose kernel is the size of the image, and that makes one pixel, ignores "
-    "its padding.",
+    fault="A convolution that makes one pixel ignores its padding, if its kernel is the size of "
+    "the image.",
 )  # fmt: skip
 def whole_image_kernel(b: Editor, node: Node) -> Outputs:
-    """With a stride of 1 it makes more pixels, of which the first is the one."""
-    (x, w, *_), y, pads = node.inputs, node.output, node.params["pad_amount"]
-    if x.shape[1:3] != w.shape[:2] or y.shape[1:3] != (1, 1) or not any(p[0] for p in pads):
+    """The taps that meet only padding are dropped."""
+    (x, w, *bias), pads = node.inputs, node.params["pad_amount"]
+    if node.output.shape[1:3] != (1, 1) or not any(before for before, _ in pads):
         return None
-    sizes = [x.shape[1 + i] + sum(pads[i]) - _spans(node)[i] + 1 for i in (0, 1)]
-    require(sizes != [1, 1], "HTP has no correct form of this dilated convolution")
-    dense = y.like((y.shape[0], *sizes, y.shape[3]))
-    b.emit_into(node.op, node.inputs, [dense], **{**node.params, "stride": (1, 1)})
-    return b.select_ranges(dense, [range(size) for size in y.shape])
+    for axis, ((before, _), gap) in enumerate(zip(pads, _dilations(node), strict=True)):
+        pixels = np.arange(w.shape[axis]) * gap - before
+        taps = np.flatnonzero((pixels >= 0) & (pixels < x.shape[1 + axis])).tolist()
+        require(taps, "every window lies in the padding")
+        x = b.slice(x, 1 + axis, int(pixels[taps[0]]), int(pixels[taps[-1]]) + 1, gap)
+        w = b.slice(w, axis, taps[0], taps[-1] + 1)
+    plain = {"stride": (1, 1), "dilation": (1, 1), "pad_amount": ((0, 0), (0, 0))}
+    return b.reemit(node, [x, w, *bias], **plain)
+
+
+@rule(
+    Op.DepthWiseConv2d, when=on_htp,
+    fault="A depthwise convolution is wrong in float if it has just one or two channels more than "
+    "a multiple of 256. A 16-bit 1x1 one, as for a BatchNormalization, crashes the compiler past "
+    "256 channels.",
+)  # fmt: skip
+def deep_depthwise(b: Editor, node: Node) -> Outputs:
+    """It is computed in groups of channels."""
+    (x, *operands), y, depth = node.inputs, node.output, node.inputs[0].shape[3]
+    is_pointwise = operands[0].shape[:2] == (1, 1)
+    if x.is_float:
+        is_faulty = not is_pointwise and depth % _MOST_CHANNELS in (1, 2)
+    else:
+        is_faulty = is_pointwise and x.dtype.itemsize == 2
+    if not is_faulty or depth <= _MOST_CHANNELS or depth != y.shape[3]:
+        return None
+    parts, size = [], _MOST_CHANNELS - TILE_DEPTH if x.is_float else _MOST_CHANNELS
+    for start in range(0, depth, size):
+        inputs = [_channels_of(b, each, start, start + size) for each in (x, *operands)]
+        parts.append(b.remake(node, inputs, y.like(resized(y.shape, 3, inputs[0].shape[3]))))
+    return b.concat(parts, 3)
+
+
+def _channels_of(b: Editor, x: Tensor, start: int, stop: int) -> Tensor:
+    encoding = x.encoding
+    if not encoding or encoding.axis is None:
+        return b.slice(x, -1, start, stop)
+    values, kept = x.value[..., start:stop], slice(start, stop)
+    own = replace(encoding, scales=encoding.scales[kept], zero_points=encoding.zero_points[kept])
+    return Tensor(values.shape, x.dtype, own, values)
+
+
+@rule(
+    Op.Conv2d, Op.DepthWiseConv2d, when=on_htp,
+    fault="A convolution with a stride is wrong along a row that outgrows VTCM, as in raw audio.",
+)  # fmt: skip
+def long_strided_row(b: Editor, node: Node) -> Outputs:
+    """It is computed stretch by stretch. The fault starts when a row fills most of the memory."""
+    (x, *operands), y, reach = node.inputs, node.output, _spans(node)[1]
+    stride, (rows, (before, _)) = node.params["stride"][1], node.params["pad_amount"]
+    tiles = min(-(-x.shape[1] // TILE_HEIGHT), 2) * -(-x.shape[3] // TILE_DEPTH)
+    column_bytes = tiles * TILE_HEIGHT * TILE_DEPTH * min(x.dtype.itemsize, 2)
+    fitting = (b.target.vtcm_mb << 20) // 2 // column_bytes
+    if max(node.params["stride"]) == 1 or x.shape[2] <= fitting or y.shape[2] == 1:
+        return None
+    count, parts = max(1, (fitting - reach) // stride), []
+    for outputs in np.array_split(np.arange(y.shape[2]), max(2, -(-y.shape[2] // count))):
+        start, stop = int(outputs[0]) * stride - before, int(outputs[-1]) * stride - before + reach
+        pads = rows, (max(0, -start), max(0, stop - x.shape[2]))
+        stretch = b.slice(x, 2, max(0, start), stop)
+        like = y.like(resized(y.shape, 2, outputs.size))
+        parts.append(b.remake(node, [stretch, *operands], like, pad_amount=pads))
+    return b.concat(parts, 2)
 
 
 @rule(

@@ -38,6 +38,18 @@ def gather_on_width(b: Editor, node: Node) -> Outputs:
 
 @rule(
     Op.Gather, when=on_htp,
+    fault="Gather on the last axis is wrong, or crashes, for many indices that have several axes.",
+)  # fmt: skip
+def gather_by_matrix(b: Editor, node: Node) -> Outputs:
+    (x, indices), axis, y = node.inputs, node.params["axis"], node.output
+    if axis != x.rank - 1 or indices.rank < 2 or x.size == x.shape[-1]:
+        return None
+    listed = y.like((*x.shape[:-1], indices.size))
+    return b.reshape(b.remake(node, [x, b.reshape(indices, (-1,))], listed), y.shape)
+
+
+@rule(
+    Op.Gather, when=on_htp,
     fault="Gather of many integer or quantized rows of 8, 16 or 32 bytes gets some wrong.",
 )  # fmt: skip
 def gather_of_short_rows(b: Editor, node: Node) -> Outputs:
@@ -149,6 +161,29 @@ def integer_scatter(b: Editor, node: Node) -> Outputs:
     return b.emit(
         Op.ScatterElements, x, positions, updates, shape=x.shape, axis=0, reduction=reduction
     )
+
+
+@rule(Op.TopK, when=on_htp, fault="TopK keeps only 16 bits of an index.")
+def long_top_k(b: Editor, node: Node) -> Outputs:
+    """The best of each stretch go to a second round. They keep their order, and so do ties."""
+    (x,), k, (values, indices) = node.inputs, node.params["k"], node.outputs
+    if x.rank != 2 or x.shape[1] <= _SHORT_INDEX:
+        return None
+    require(2 * k <= _SHORT_INDEX, "TopK takes too many elements of a long axis")
+
+    def best(rows: Tensor, count: int, like: Tensor) -> Sequence[Tensor]:
+        outputs = [like.like((x.shape[0], count)), Tensor((x.shape[0], count), INT32)]
+        return b.emit_into(Op.TopK, [rows], outputs, **{**node.params, "k": count})
+
+    winners, places = [], []
+    for stretch in np.array_split(np.arange(x.shape[1]), -(-x.shape[1] // _SHORT_INDEX)):
+        start = int(stretch[0])
+        found, where = best(b.slice(x, 1, start, start + stretch.size), k, x)
+        winners.append(found)
+        places.append(Calc(b).add(where, start) if start else where)
+    top, order = best(b.concat(winners, 1), k, values)
+    picked = b.emit(Op.GatherElements, b.concat(places, 1), order, shape=order.shape, axis=1)
+    return top, b.cast(picked, indices.dtype)
 
 
 @rule(

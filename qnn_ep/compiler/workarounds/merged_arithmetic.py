@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qnn_ep.compiler.quantize.conversions import convert
 from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.compiler.workarounds.barriers import (
@@ -17,7 +18,7 @@ from qnn_ep.compiler.workarounds.barriers import (
     made_by,
     source_of,
 )
-from qnn_ep.ir.chips import TILE_HEIGHT
+from qnn_ep.ir.chips import TILE_DEPTH, TILE_HEIGHT
 from qnn_ep.ir.encodings import Grid
 from qnn_ep.ir.graph import Graph, Node
 from qnn_ep.ir.ops import Layout
@@ -85,6 +86,15 @@ def sum_of_8_rows(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
+    Op.ElementWiseMaximum, Op.ElementWiseMinimum, stage=FINAL, when=on_htp,
+    fault="The quantized maximum of a tensor and itself can be wrong, even with a barrier between.",
+)  # fmt: skip
+def choice_of_one(b: Editor, node: Node) -> Outputs:
+    x, other = node.inputs
+    return convert(b, x, Grid.of(node.output)) if x is other and x.encoding else None
+
+
+@rule(
     Op.Softmax, stage=FINAL, when=on_htp,
     fault="A quantized Softmax takes in the scalar factor before it, and loses its saturation.",
 )  # fmt: skip
@@ -94,6 +104,35 @@ def clamp_before_softmax(b: Editor, node: Node) -> Outputs:
     if x.encoding and made_by(b, x, Op.ElementWiseMultiply) and Grid.of(x).bounds[0] == 0:
         return behind_barriers(b, node)
     return None
+
+
+@rule(
+    Op.ElementWiseMultiply, stage=FINAL, when=on_htp,
+    fault="A 16-bit `x * Sigmoid(x)` is wrong for images of 9 to 12 rows, for taller ones of up "
+    "to 8 columns, and for a batch of narrow rows after a norm.",
+)  # fmt: skip
+def wide_swish(b: Editor, node: Node) -> Outputs:
+    """Kept apart, the two ops cost about half as many cycles again, so other sizes are left."""
+    y = node.output
+    if not (y.encoding and Grid.of(y).is_wide and y.height > 1):
+        return None
+    is_narrow = y.height <= TILE_HEIGHT * 3 // 2 or y.width <= TILE_HEIGHT
+    for place, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
+        gate = made_by(b, other, Op.Sigmoid)
+        if gate and source_of(b, gate.inputs[0]) is source_of(b, x):
+            is_normed = y.shape[-1] <= TILE_DEPTH and made_by(b, x, *_ON_ROWS)
+            if is_normed or (is_narrow and y.height > TILE_HEIGHT):
+                return behind_barriers(b, node, [place])
+    return None
+
+
+@rule(
+    Op.HardSwish, stage=FINAL, when=on_htp,
+    fault="An 8-bit HardSwish after a convolution with one filter is wrong at the low end.",
+)  # fmt: skip
+def hard_swish_of_one_filter(b: Editor, node: Node) -> Outputs:
+    maker = made_by(b, node.inputs[0], Op.Conv2d) if node.output.encoding else None
+    return behind_barriers(b, node) if maker and maker.output.shape[-1] == 1 else None
 
 
 @rule(

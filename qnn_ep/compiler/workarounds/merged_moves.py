@@ -8,6 +8,7 @@ from qnn_ep.compiler.toolkit.taps import CONSTANT
 from qnn_ep.compiler.workarounds.barriers import (
     ARITHMETIC,
     behind_barriers,
+    fusion_barrier,
     is_uniform,
     made_by,
     maker_of,
@@ -15,7 +16,7 @@ from qnn_ep.compiler.workarounds.barriers import (
 from qnn_ep.ir.encodings import real
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import CONVOLUTIONS, PADS, WINDOWS
-from qnn_ep.ir.tensor import MAX_RANK
+from qnn_ep.ir.tensor import BOOL, MAX_RANK
 
 _REDUCTIONS = (Op.ReduceMax, Op.ReduceMean, Op.ReduceMin, Op.ReduceSum)
 _SLICES = (Op.Gather, Op.Split, Op.StridedSlice)
@@ -94,6 +95,18 @@ def product_on_five_axes(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
+    Op.Reshape, stage=FINAL, when=on_htp, where=lambda node: node.inputs[0].rank == MAX_RANK,
+    fault="A Reshape of five axes that end in 2 and 1 can fail to finalize if it keeps the 1, as "
+    "for an operand that is broadcast.",
+)  # fmt: skip
+def pairs_on_five_axes(b: Editor, node: Node) -> Outputs:
+    x = node.inputs[0]
+    if x.shape[-2:] != (2, 1) or node.output.shape[-1:] != (1,) or x.dtype == BOOL:
+        return None
+    return b.reemit(node, [fusion_barrier(b, b.reshape(x, (-1,)))])
+
+
+@rule(
     Op.Concat, *PADS, *_REDUCTIONS, *_SLICES, *WINDOWS, stage=FINAL, when=on_htp,
     fault="A Pad is merged into the pool, reduction, transposed convolution, Concat or Pad after "
     "it, which is then wrong or crashes. So is a convolution, unless the padding is zeros.",
@@ -115,13 +128,17 @@ def merged_pad(b: Editor, node: Node) -> Outputs:
     Op.Reshape, *CONVOLUTIONS, stage=FINAL, when=on_htp,
     fault="A convolution that makes one row or column of pixels is wrong if a Reshape then turns "
     "that line, or cuts it up when it is quantized. With uneven padding, as in a causal one, it is "
-    "wrong before any such Reshape, and before another convolution.",
+    "wrong before any such Reshape, and before another convolution. One that makes a single pixel "
+    "of a row is wrong before a Reshape, if it has as many filters as the row has pixels.",
 )  # fmt: skip
 def reshaped_line(b: Editor, node: Node) -> Outputs:
     maker = made_by(b, node.inputs[0], Op.Conv2d)
     if maker and maker.inputs[1].shape[:2] != (1, 1):
         shorter, longer = sorted(maker.output.shape[1:3])
         if shorter == 1 < longer and not _reads_line_correctly(node, maker):
+            return behind_barriers(b, node)
+        sides, filters = sorted(maker.inputs[0].shape[1:3]), maker.output.shape[3]
+        if longer == 1 and node.op is Op.Reshape and sides == [1, filters]:
             return behind_barriers(b, node)
     return None
 
@@ -177,13 +194,15 @@ def joined_input(b: Editor, node: Node) -> Outputs:
 
 @rule(
     *WINDOWS, stage=FINAL, when=on_htp,
-    fault="A convolution can be wrong, or crash, on images that were joined along their height.",
+    fault="A convolution can be wrong, or crash, on images that were joined along their height, "
+    "or that were sliced and then tiled.",
 )  # fmt: skip
 def stacked_images(b: Editor, node: Node) -> Outputs:
-    maker = made_by(b, node.inputs[0], Op.Concat)
-    if not maker or maker.params["axis"] != maker.output.rank - 3:
-        return None
-    return behind_barriers(b, node) if any(part.height > 1 for part in maker.inputs) else None
+    x = node.inputs[0]
+    if (maker := made_by(b, x, Op.Concat)) and maker.params["axis"] == maker.output.rank - 3:
+        return behind_barriers(b, node) if any(part.height > 1 for part in maker.inputs) else None
+    tile = made_by(b, x, Op.Tile)
+    return behind_barriers(b, node) if tile and made_by(b, tile.inputs[0], *_SLICES) else None
 
 
 @rule(

@@ -6,6 +6,7 @@ from qnn_ep.compiler.rule import Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.maths import add, multiply, power, reduced
+from qnn_ep.ir.chips import TILE_DEPTH
 from qnn_ep.ir.graph import Node
 
 _NEGLIGIBLE_GAP = 32  # exp(-32) is lost in a sum that holds exp(0), also in float32.
@@ -18,6 +19,18 @@ def rms_norm_epsilon(b: Editor, node: Node) -> Tensor:
     mean = reduced(b, Op.ReduceMean, power(b, x, 2), node.params["axes"])
     inverse = b.emit(Op.ElementWiseRsqrt, add(b, mean, node.params["epsilon"]))
     return add(b, multiply(b, multiply(b, x, inverse), scale), next(iter(bias), None))
+
+
+@rule(
+    Op.RmsNorm, when=on_htp,
+    fault="RmsNorm on a last axis of up to 32 is wrong for many shapes of more than two axes.",
+)  # fmt: skip
+def rms_norm_of_heads(b: Editor, node: Node) -> Outputs:
+    (x, *parameters), y = node.inputs, node.output
+    if x.shape[-1] > TILE_DEPTH or x.size == x.width * x.shape[-1]:
+        return None
+    rows = b.reshape(x, (-1, x.shape[-1]))
+    return b.reshape(b.remake(node, [rows, *parameters], y.like(rows.shape), axes=[1]), y.shape)
 
 
 @rule(Op.LogSoftmax, when=on_htp, fault="LogSoftmax over a single element is not 0.")

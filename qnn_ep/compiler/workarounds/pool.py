@@ -44,6 +44,19 @@ def _averages_correctly(win: Window, channels: int, *, quantized: bool) -> bool:
 
 
 @rule(
+    Op.PoolAvg2d, Op.PoolMax2d, when=on_htp,
+    fault="A pool that makes one pixel can read the whole image, although its window is smaller.",
+)  # fmt: skip
+def single_window(b: Editor, node: Node) -> Outputs:
+    x, win = node.inputs[0], _window(node)
+    if win.output != (1, 1) or _is_padded(win):
+        return None
+    for axis, side in enumerate(win.kernel, 1):
+        x = b.slice(x, axis, 0, side)
+    return None if x.shape == node.inputs[0].shape else b.reemit(node, [x])
+
+
+@rule(
     Op.PoolAvg2d, when=on_htp,
     fault="PoolAvg2d is wrong, or crashes, for many windows that have padding, a stride of 1 or a "
     "side of 8 and more.",

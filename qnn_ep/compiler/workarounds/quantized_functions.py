@@ -18,8 +18,8 @@ from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import HARD_SIGMOID, ROUNDINGS
 from qnn_ep.ir.tensor import FLOAT32
 
-_ALWAYS_TABULATED = (*ROUNDINGS, Op.ElementWiseLog)
-_APPROXIMATED = (Op.ElementWiseAtan, Op.ElementWiseSin, Op.Elu, Op.Gelu, Op.Sigmoid, Op.Tanh)
+_ALWAYS_TABULATED = (*ROUNDINGS, Op.ElementWiseAtan, Op.ElementWiseLog)
+_APPROXIMATED = (Op.ElementWiseSin, Op.Elu, Op.Gelu, Op.Sigmoid, Op.Tanh)
 _FINEST_STEP = 2.0**-18  # HTP's 16-bit approximations resolve no less.
 _UINT16_MAX = 65535
 _UNIT_GRID = Grid(UINT16, 2.0**-16, 0)
@@ -61,8 +61,9 @@ def softmax_encoding(b: Editor, node: Node) -> Outputs:
 
 @rule(
     *_ALWAYS_TABULATED, *_APPROXIMATED, when=on_htp, where=_in_16_bits,
-    fault="In 16 bits, Log and the rounding ops wrap around at the ends of their range, and other "
-    "functions are far off when the steps of their output are finer than 2^-18.",
+    fault="In 16 bits, Log and the rounding ops wrap around at the ends of their range, Atan "
+    "is wrong at some sizes, and other functions are far off when the steps of their output are "
+    "finer than 2^-18.",
 )  # fmt: skip
 def wide_functions(b: Editor, node: Node) -> Outputs:
     grid = Grid.of(node.output)
@@ -120,7 +121,7 @@ def wide_l2_norm(b: Editor, node: Node) -> Outputs:
 
 @rule(
     Op.RmsNorm, when=on_htp, where=_in_8_bits,
-    fault="An 8-bit RmsNorm is wrong for many shapes, such as [1, 9, 2, 32] and [3, 64, 32].",
+    fault="An 8-bit RmsNorm is wrong for many shapes, such as [1, 9, 2, 64].",
 )  # fmt: skip
 def narrow_rms_norm(b: Editor, node: Node) -> Outputs:
     return _by_way_of(b, node, Grid.of(node.output).widened())
@@ -206,12 +207,3 @@ def wide_rescaling(b: Editor, node: Node) -> Outputs:
     if not x.dtype == grid.dtype == UINT16 or Grid.of(x).scale == grid.scale:
         return None
     return rescaled(b, x, 1.0, grid)
-
-
-@rule(
-    Op.ElementWiseMaximum, Op.ElementWiseMinimum, when=on_htp, where=_quantized,
-    fault="The quantized maximum of a sum and itself is wrong.",
-)  # fmt: skip
-def choice_of_one(b: Editor, node: Node) -> Outputs:
-    x, other = node.inputs
-    return convert(b, x, Grid.of(node.output)) if x is other else None

@@ -16,10 +16,11 @@ from qnn_ep.ir.encodings import (
     symmetric_constant,
 )
 from qnn_ep.ir.graph import Node
-from qnn_ep.ir.ops import CONTRACTIONS
+from qnn_ep.ir.ops import CONTRACTIONS, CONVOLUTIONS
 
 # With 16-bit activations, a sum of products is off by up to about this many of its units.
 _UNITS_LOST = 400
+_LONGEST_WIDE_KERNEL, _LARGE_STRIDE = 8, 4
 
 
 @rule(
@@ -116,3 +117,34 @@ def vanishing_weights(b: Editor, node: Node) -> Outputs:
         w, signed, np.where(scales < least, 2 * least, scales), w.encoding.axis
     )
     return b.reemit(node, [x, coarser, *bias])
+
+
+@rule(
+    *CONVOLUTIONS, Op.TransposeConv2d, when=on_htp,
+    fault="16-bit weights count as little more than 8 bits in a kernel that is dilated or longer "
+    "than 8, unless it has a large stride.",
+)  # fmt: skip
+def long_wide_kernel(b: Editor, node: Node) -> None:
+    """The weights then keep their 8 bits, or the convolution stays in float."""
+    w, strides = node.inputs[1], node.params["stride"]
+    if w.encoding and w.dtype.itemsize == 2:
+        is_short = all(
+            taps <= _LONGEST_WIDE_KERNEL * (step if node.op is Op.TransposeConv2d else 1)
+            or step >= _LARGE_STRIDE
+            for taps, step in zip(w.shape, strides, strict=False)
+        )
+        is_dense = max(node.params.get("dilation", (1,))) == 1
+        require(is_short and is_dense, "HTP has no correct form of this kernel with 16-bit weights")
+
+
+@rule(
+    Op.Conv2d, Op.DepthWiseConv2d, when=on_htp,
+    fault="With 16-bit activations and a stride of 2, a kernel longer than 8 is wrong or crashes, "
+    "if it is depthwise or has a batch. It stays in float.",
+)  # fmt: skip
+def long_strided_kernel(b: Editor, node: Node) -> None:
+    x, w = node.inputs[:2]
+    if x.encoding and Grid.of(x).is_wide and 2 in node.params["stride"]:
+        is_plain = node.op is Op.Conv2d and x.shape[0] == 1
+        is_short = max(w.shape[:2]) <= _LONGEST_WIDE_KERNEL
+        require(is_plain or is_short, "HTP has no correct 16-bit form of this convolution")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Reference:
         self.unit_outputs, self.is_mask = unit_outputs, is_mask
         self._exact = _without_needless_rounding(graph)
         self.expected = CpuGraph(self._exact).run(values)
-        self._disturbed = cache(self._run_disturbed)
+        self._by_switch: dict[str, Mapping[str, Array]] = {}
 
     @property
     def says_nothing(self) -> bool:
@@ -95,6 +95,11 @@ class Reference:
     @cached_property
     def _rounding(self) -> CpuGraph:
         return CpuGraph(rounding.with_rounding(self._exact, self.unit_outputs))
+
+    def _disturbed(self, switch: str) -> Mapping[str, Array]:
+        if switch not in self._by_switch:
+            self._by_switch[switch] = self._run_disturbed(switch)
+        return self._by_switch[switch]
 
     def _run_disturbed(self, switch: str) -> Mapping[str, Array]:
         try:

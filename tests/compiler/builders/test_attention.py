@@ -120,7 +120,7 @@ def test_packed_attention(backend, data, batch, queries, causal, cached):
     flags,
     flags,
     flags,
-    st.sampled_from([-1, 2]),
+    st.sampled_from([-1, 0, 2]),
 )
 def test_group_query_attention(backend, sizes, roomy, packed, rotary, interleaved, window):
     m, (batch, tokens, cached) = Model(), sizes

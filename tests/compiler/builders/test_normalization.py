@@ -24,7 +24,7 @@ def axis_of(data, shape):
 )
 def test_softmax(backend, data, shape, op, opset):
     x = normal(*shape, scale=data.draw(st.sampled_from([1, 30])))
-    # Differences of large scores are rounded.
+    # The difference from a row's largest score is rounded to half precision.
     atol = max(0.02, np.abs(x).max() * 2**-11) if op == "LogSoftmax" else 0.005
     check(single(op, x, opset=opset, axis=axis_of(data, shape)), backend_type=backend, atol=atol)
 

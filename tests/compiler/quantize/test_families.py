@@ -14,11 +14,17 @@ IN_FLOAT_WHEN_WIDE = {"lrn"}
 SOMETIMES_IN_FLOAT = ("average_pool", "matmul_add")  # By the window, or the bounds of the product.
 # HTP's 16-bit kernels are good to fewer than 16 bits. In steps, by the start of a case's name:
 WIDE_STEPS = {
-    ("softmax", "sqrt", "gelu", "reciprocal", "reduce_l2", "cumulative_sum"): 256,
-    ("log_softmax",): 96,  # In half precision.
+    # Computed in half precision, where one rounding of the largest value is 32 steps.
+    ("log_softmax", "reduce_l2", "cumulative_sum"): 96,
+    # From a short table of HTP's, between whose entries it interpolates.
+    ("softmax", "sqrt", "gelu", "reciprocal"): 128,
+    ("cos", "elu", "exp", "sigmoid", "sin", "tanh"): 16,
+    # Sums of products, which lose their low byte: see `small_weights`.
     ("conv", "matmul", "gemm", "einsum", "div", "lrn", "resize_cubic", "average_pool"): 64,
-    ("atan", "cos", "elu", "exp", "sigmoid", "sin", "tanh", "batch_norm"): 32,
-    ("erf", "softplus", "mish"): 32,  # Exact tables, of the approximations that floats get.
+    ("batch_norm",): 32,
+    # Exact tables, of the approximations that floats get.
+    ("erf", "softplus", "mish"): 16,
+    # The factor between two scales has 15 bits.
     ("hard", "leakyrelu", "prelu", "square", "mul", "resize_linear", "mean", "sum"): 8,
     ("add", "sub"): 8,
 }
@@ -80,5 +86,6 @@ def test_network(types, seed):
     session = open_session(m)
     assert "Quantize" not in qnn_ops(session)
     for got, want in zip(session.run(None, m.feed), reference(m), strict=True):
-        assert (got - want).std() < (0.04 if "8" in types[0] else 0.001) * abs(want).max()
-        assert abs((got - want).mean()) < (0.04 if "8" in types[0] else 0.001) * abs(want).max()
+        error, step = abs(got - want), abs(want).max() / (255 if "8" in types[0] else 65535)
+        assert error.max() <= step * (8 if "8" in types[0] else 64)  # What `conv` may be off.
+        assert error.mean() <= step * (2 if "8" in types[0] else 16)

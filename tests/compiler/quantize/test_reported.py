@@ -111,6 +111,6 @@ def run_a_cnn(dtype, **options):
 def test_a_cnn_on_a_chip_without_float():
     """HTP keeps one generation of chip for a whole process."""
     here = Path(__file__).parent
-    paths = os.pathsep.join([str(here), str(here.parent), os.environ.get("PYTHONPATH", "")])
+    paths = os.pathsep.join([str(here), str(here.parents[1]), os.environ.get("PYTHONPATH", "")])
     code = "import test_reported as t\nfor d in 'int8', 'uint16': t.run_a_cnn(d, soc_model=30)"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": paths}, check=True)

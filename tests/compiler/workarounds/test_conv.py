@@ -1,6 +1,7 @@
 import numpy as np
 from support import Model, check, check_declined, normal
 from support.faults import Fault, conv, each_fault
+from support.qdq import Quantized
 
 
 def padded_conv(x, pads, w, **attributes):
@@ -28,6 +29,13 @@ def depthwise_in_8_bits():
     return m
 
 
+def batch_norm_in_16_bits(channels):
+    m = Quantized("uint16")
+    gain, bias, mean = m.c(1 + m.normal(channels) / 5), m.c(m.normal(channels)), m.normal(channels)
+    x, variance = m.x(1, channels, 7, 7), 1 + np.abs(m.normal(channels))
+    return m.finish(m.BatchNormalization(x, gain, bias, mean, variance))
+
+
 FAULTS = [
     Fault("dilated_conv", conv((1, 8, 16), (8, 8, 7), pads=[3, 3])),
     Fault("dilated_conv", conv((2, 8, 512), (8, 4, 2), dilations=[130], pads=[65, 65], group=2)),
@@ -43,6 +51,10 @@ FAULTS = [
         "long_dilated_depthwise", conv((2, 32, 28, 18), (32, 1, 9, 9), dilations=[2, 2], group=32)
     ),
     Fault("whole_image_kernel", conv((1, 4, 3, 3), (32, 4, 3, 3), strides=[3, 3], pads=[1] * 4)),
+    Fault("deep_depthwise", conv((1, 514, 6, 16), (514, 1, 3, 3), group=514, pads=[1] * 4)),
+    Fault("deep_depthwise", batch_norm_in_16_bits(320), steps=8, is_unsafe=True),
+    Fault("long_strided_row", conv((1, 1, 80_000), (8, 1, 10), strides=[5]), is_unsafe=True),
+    Fault("long_strided_row", conv((1, 128, 4000), (8, 128, 10), strides=[5]), is_unsafe=True),
     Fault("strided_pointwise", scaled_then_strided()),
 ]
 

@@ -8,7 +8,43 @@ def softmax_of_relu():
     return m.finish(m.Softmax(m.qdq(m.Relu(m.x(4, 13)), 5e-5, np.uint16(0))))
 
 
+def swish(m, x):
+    return m.Mul(x, m.qdq(m.Sigmoid(x), 2**-16, np.uint16(0)))
+
+
+def swishes_of_an_image():
+    m = Quantized("uint16")
+
+    def layer(x):
+        y = m.Conv(x, m.w(values=m.normal(8, 8, 3, 3) / 9), pads=[1] * 4)
+        return swish(m, m.qdq(y, 2e-4, np.uint16(32768)))
+
+    return m.finish(layer(m.qdq(layer(m.x(1, 8, 12, 12)), 1e-4, np.uint16(9000))))
+
+
+def swish_of_normed_rows():
+    m = Quantized("uint16")
+    normed = m.LayerNormalization(m.x(3, 8, 12), m.c(1 + m.normal(12) / 5), m.c(m.normal(12) / 3))
+    return m.finish(swish(m, m.qdq(normed, 2e-4, np.uint16(32768))))
+
+
+def hard_swish_of_one_filter():
+    m = Quantized("uint8")
+    y = m.Conv(m.x(2, 257, 8, 4), m.w(values=m.normal(1, 257, 1, 1) / 8))
+    return m.finish(m.HardSwish(m.qdq(y, 0.0177, np.uint8(188))))
+
+
+def maximum_of_itself():
+    m = Quantized("uint8")
+    gate = m.qdq(m.Sigmoid(m.x(1, 64, 8, 8)), 1 / 255, np.uint8(0))
+    return m.finish([gate, m.HardSwish(m.qdq(m.Max(gate, gate), 1 / 255, np.uint8(0)))])
+
+
 FAULTS = [
+    Fault("choice_of_one", maximum_of_itself(), steps=2),
+    Fault("wide_swish", swishes_of_an_image(), steps=64),
+    Fault("wide_swish", swish_of_normed_rows(), steps=64),
+    Fault("hard_swish_of_one_filter", hard_swish_of_one_filter(), steps=4),
     Fault("clamp_before_softmax", softmax_of_relu(), steps=512, is_unsafe=True),
 ]
 

@@ -1,6 +1,7 @@
 import pytest
 from support import Model, check, normal
 from support.faults import Fault, each_fault, fault_of
+from support.optimizations import U8, U16, Net
 from support.qdq import Quantized
 
 
@@ -74,6 +75,32 @@ def rows_on_top(m, x, k):
 @fault_of(FAULTS, "like_operands")
 def sum_of_slices(m, x, k):
     m.Add(m.Slice(x(6, 32), [1], [3], [0]), m.Slice(x(6, 32), [1], [3], [0]))
+
+
+@fault_of(FAULTS, "reshaped_line")
+def as_many_filters_as_pixels(m, x, k):
+    m.Conv(x(2, 48, 1, 16), k(16, 48, 1, 16))
+
+
+@fault_of(FAULTS, "pairs_on_five_axes")
+def outer_maximum(m, x, k):
+    m.Max(x(4, 2, 3, 1, 2), x(1, 1, 1, 2, 1))
+
+
+def tiled_slice(kind, axis, before_conv=None):
+    m = Net(kind)
+    image = m.conv(m.fed(2, 32, 16, 16), 32, 32, 1, 1)
+    half = m.held(m.Slice(image, [1 if axis == 0 else 8], [16], [axis]))
+    y = m.held(m.Tile(half, [2 if i == axis else 1 for i in range(4)]))
+    m.conv(m.held(m.node(before_conv, y, image)) if before_conv else y, 8, 32, 3, 3, pads=[1] * 4)
+    return m
+
+
+@pytest.mark.parametrize("before_conv", [None, "Min"])
+@pytest.mark.parametrize("axis", [0, 2, 3])
+@pytest.mark.parametrize("kind", [U8, U16])
+def test_a_slice_that_is_tiled_before_a_convolution(kind, axis, before_conv):
+    check(tiled_slice(kind, axis, before_conv), atol=0.15)
 
 
 @each_fault(FAULTS)

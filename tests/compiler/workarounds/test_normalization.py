@@ -2,6 +2,9 @@ from support import check, normal, single
 from support.faults import Fault, each_fault
 
 FAULTS = [
+    Fault(
+        "rms_norm_of_heads", single("RMSNormalization", normal(1, 9, 2, 32), normal(32), opset=23)
+    ),
     Fault("log_softmax_underflow", single("LogSoftmax", normal(4, 18, scale=100))),
     Fault("log_softmax_of_one", single("LogSoftmax", normal(4, 1, scale=8))),
     Fault(

@@ -2,13 +2,20 @@ import numpy as np
 import pytest
 from support import Model, check, normal, single
 from support.faults import Fault, each_fault
+from support.qdq import Quantized
 
 
 def pool(op, x, kernel, stride=1, **attributes):
     return single(op, normal(*x), kernel_shape=kernel, strides=[stride] * 2, **attributes)
 
 
+def window_of_a_row():
+    m = Quantized("uint8")
+    return m.finish(m.MaxPool(m.x(2, 35, 8), kernel_shape=[7], strides=[3]))
+
+
 FAULTS = [
+    Fault("single_window", window_of_a_row(), steps=1),
     Fault(
         "average_pool",
         pool("AveragePool", (1, 3, 14, 16), [7, 5], pads=[3, 2] * 2, count_include_pad=1),

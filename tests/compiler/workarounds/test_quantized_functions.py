@@ -26,15 +26,6 @@ def pool_then_conv():
     return m.finish(m.Conv(x, w, m.bias(32, x, w)))
 
 
-def maximum_of_itself():
-    m = Quantized("uint8")
-    x = requantized(m, m.Mul(m.x(1, 64, 7, 7), m.c(m.rng.uniform(0.5, 1, (64, 1, 1)))))
-    doubled = requantized(m, m.Add(x, x))
-    encoding = m._nodes[-1].input[1:]
-    y = m.DequantizeLinear(m.QuantizeLinear(m.Max(doubled, doubled), *encoding), *encoding)
-    return m.finish(m.Add(y, m.x(1, 64, 7, 7)))
-
-
 def softmax(dtype, size, scale):
     m = Quantized(dtype, size=size)
     return m.finish(m.Softmax(m.x(8, 1000 if size == 1 else 16)), encoding=(scale, m.dtype.type(0)))
@@ -58,9 +49,9 @@ def tanh_of_rows():
 
 
 FAULTS = [
-    Fault("choice_of_one", maximum_of_itself(), steps=2),
+    Fault("wide_functions", case("atan", "uint16", (19, 9, 14)), steps=2, is_unsafe=True),
     Fault("clamp_without_zero", clamped_sum(), steps=2),
-    Fault("narrow_rms_norm", case("rms_norm", "uint8", (8, 7, 4)), steps=1),
+    Fault("narrow_rms_norm", case("rms_norm", "uint8", (9, 2, 64)), steps=1),
     Fault("negative_subtrahend", negative_difference(), steps=8),
     Fault(
         "quantized_running_sum", case("cumulative_sum", "uint8", output_slack=(-0.3, -0.3)), steps=1

@@ -18,7 +18,19 @@ def scaled_channels():
     return m.finish(m.Conv(m.x(1, 32, 8, 8), w, group=32))
 
 
+def wide_conv(x, w, weight_type="int8", **attributes):
+    m = Quantized("uint16")
+    return m.finish(m.Conv(m.x(*x), m.w(*w, dtype=weight_type), **attributes))
+
+
 FAULTS = [
+    Fault("long_wide_kernel", wide_conv((1, 8, 64), (8, 8, 7), "int16", dilations=[3]), steps=24),
+    Fault(
+        "long_strided_kernel",
+        wide_conv((2, 8, 32, 32), (8, 8, 10, 10), strides=[2, 2], pads=[5] * 4),
+        steps=48,
+        is_unsafe=True,
+    ),
     Fault("bias_scale", case("conv_bias_scale", "uint8"), steps=1),
     Fault("pointwise_depthwise", scaled_channels(), steps=4),
     Fault("small_weights", case("matmul_int4", "uint16", (8, 8, 8)), steps=2),
