@@ -2,7 +2,7 @@
 
     for a graph:      FUSIONS > angles > group QDQ                                `form_units`
     for each unit:    builders > fold QDQ > LEGALIZING > the validator           `finish_unit`
-    for a partition:  TIDYING > OPTIMIZATIONS > the boundary > FINAL             `prepare`
+    for a partition:  OPTIMIZATIONS > the boundary > FINAL                       `prepare`
 
 Between the last two, `partition/` groups the units that the backend accepts.
 """
@@ -21,10 +21,20 @@ from qnn_ep.compiler.boundary import add_boundary
 from qnn_ep.compiler.fusions import activation, masks, norms, softmax
 from qnn_ep.compiler.fusions.angles import group_angles
 from qnn_ep.compiler.fusions.matcher import Fusion, fuse
-from qnn_ep.compiler.optimize import attention, constant_arithmetic, phases, rows, tables
+from qnn_ep.compiler.optimize import (
+    affine,
+    attention,
+    columns,
+    constant_arithmetic,
+    operands,
+    phases,
+    rows,
+    tables,
+)
 from qnn_ep.compiler.optimize.cleanup import clean_up
 from qnn_ep.compiler.optimize.half import half_weights
 from qnn_ep.compiler.optimize.layout import optimize_layout
+from qnn_ep.compiler.optimize.norms import group_norms, quantized_rms_norms
 from qnn_ep.compiler.partition.probe import shape_derived
 from qnn_ep.compiler.partition.remedies import Remedy
 from qnn_ep.compiler.quantize.conversions import cancel_conversions
@@ -49,6 +59,7 @@ from qnn_ep.compiler.workarounds import (
     quantized_functions,
     quantized_products,
     sampling,
+    top_k,
     transposed_conv,
 )  # fmt: skip
 from qnn_ep.compiler.workarounds.barriers import with_barriers
@@ -82,6 +93,7 @@ LEGALIZING = _rules(
     conv,
     element_types,  # Before `indexing`, which then meets no booleans.
     indexing,
+    top_k,
     normalization,
     pool,
     # After the rules for any type, which may split an op into several that these then adjust.
@@ -91,16 +103,31 @@ LEGALIZING = _rules(
     transposed_conv,
 )
 
-# Each unit was lowered alone, so conversions and transposes pile up where two meet.
+# Each unit was lowered alone, so conversions and transposes pile up where two meet. These run on
+# every backend, and no option turns them off.
 TIDYING = (cancel_conversions, clean_up, optimize_layout)
 
 OPTIMIZATIONS = (
+    cancel_conversions,
+    clean_up,
+    # These go by the model's own order of axes, which the layout pass changes.
+    group_norms,
+    quantized_rms_norms,
+    operands.narrow_attention,
+    operands.grouped_queries,
+    optimize_layout,
     # Fewer nodes first, so that the patterns further down find their ops side by side.
     constant_arithmetic.drop_neutral,
     constant_arithmetic.fold_scales,
     constant_arithmetic.reciprocals,  # On the divisions that did not fold.
+    affine.fold_affine,
+    affine.fold_quantized_affine,
+    columns.split_projections,  # With their biases, which are folded by now.
+    columns.shuffle_channels,
     tables.table_lookups,
+    tables.running_counts,
     phases.space_to_depth,
+    phases.strided_signal,
     phases.polyphase,  # It makes plain convolutions, which `fold_time` can take along.
     phases.fold_time,
     phases.dense_taps,  # On the kernels that `fold_time` left.
@@ -109,7 +136,8 @@ OPTIMIZATIONS = (
     attention.softmax_in_place,
     attention.split_heads,  # It needs the two before it.
     attention.wide_softmax,  # It goes by the shape of one head.
-    rows.tile_rows,  # So does this.
+    rows.merge_batches,  # Into the sequences that `tile_rows` takes.
+    rows.tile_rows,  # It goes by the shape of one head, too.
     half_weights,  # Last, so that no other has to see through its casts.
 )
 
@@ -117,7 +145,16 @@ OPTIMIZATIONS = (
 FINAL = _rules(
     Stage.FINAL,
     # These replace ops or reorder operands.
-    *(arithmetic, conv, element_types, products, quantized_edges, sampling, merged_arithmetic),
+    *(
+        arithmetic,
+        conv,
+        element_types,
+        indexing,
+        products,
+        quantized_edges,
+        sampling,
+        merged_arithmetic,
+    ),
     merged_moves,  # It only adds barriers, and must see the Tiles, Concats and Gathers made above.
 )
 
@@ -130,8 +167,9 @@ def disabled_workarounds(options: Options) -> list[Rule]:
 
 
 def chosen_optimizations(options: Options) -> list[Step]:
-    names = switched_on("rewrites", ("all", *options.rewrites), [s.name for s in OPTIMIZATIONS])
-    return [step for step in OPTIMIZATIONS if step.name in names]
+    optional = [step for step in OPTIMIZATIONS if step not in TIDYING]
+    names = switched_on("rewrites", ("all", *options.rewrites), [s.name for s in optional])
+    return [step for step in optional if step.name in names]
 
 
 def new_rewriter(backend: Backend, options: Options) -> Rewriter:
@@ -158,8 +196,8 @@ def finish_unit(built: Graph, rewriter: Rewriter, remedies: Collection[Remedy] =
 def prepare(joined: Graph, rewriter: Rewriter, options: Options) -> Graph:
     """The lowered units of a partition, as the backend gets them. Raises `BuildError`."""
     graph = replace(joined, inputs={n: x for n, x in joined.inputs.items() if not x.is_constant})
-    optimizations = chosen_optimizations(options) if rewriter.target.is_htp else []
-    for step in (*TIDYING, *optimizations):
+    chosen = chosen_optimizations(options) if rewriter.target.is_htp else []
+    for step in (step for step in OPTIMIZATIONS if step in TIDYING or step in chosen):
         before, graph = graph, rewriter.apply(graph, step)
         if graph is not before and step not in (cancel_conversions, clean_up):
             graph = rewriter.apply(graph, clean_up)

@@ -63,6 +63,20 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
     return Tensor(shape, x.dtype, encoding, data, quantized, x.pinned)
 
 
+def taken(x: Tensor, indices: Array, axis: int) -> Tensor:
+    """The elements at a vector of indices along one axis."""
+    shape = (*x.shape[:axis], indices.size, *x.shape[axis + 1 :])
+    encoding = x.encoding
+    if encoding and encoding.axis == axis:
+        scales, zero_points = (np.take(v, indices) for v in (encoding.scales, encoding.zero_points))
+        encoding = replace(
+            encoding, scales=tuple(scales.tolist()), zero_points=tuple(zero_points.tolist())
+        )
+    data = deferred(shape, x.dtype, lambda: x.value.take(indices, axis), x).data
+    quantized = x.quantized and taken(x.quantized, indices, axis)
+    return Tensor(shape, x.dtype, encoding, data, quantized, x.pinned)
+
+
 def _same_axis(old: Shape, axis: int, new: Shape) -> int | None:
     before = prod(old[:axis])
     return next((i for i, n in enumerate(new) if n == old[axis] and prod(new[:i]) == before), None)

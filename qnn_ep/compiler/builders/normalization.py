@@ -27,6 +27,8 @@ def _on_image(b: Emitter, op: OpDef, x: Tensor, *operands: Tensor, **params: flo
     """Run an op that takes [batch, height, width, channels] on [batch, channels, ...]."""
     require_float(x)
     require(x.rank >= 2, "the input has no channel axis")
+    if x.rank == 2 and op is Op.Batchnorm:  # One image with a row of pixels is faster than many.
+        return b.reshape(b.emit(op, b.with_rank(x, 4), *operands), x.shape)
     image = b.reshape(x, (*x.shape[:2], prod(x.shape[2:-1]), prod(x.shape[2:][-1:])))
     image = b.moveaxis(image, 1, -1)
     y = b.emit(op, image, *operands, shape=image.shape, dtype=None, **params)

@@ -29,7 +29,7 @@ _STEPWISE = (
 _MIXING = (*_WEIGHTED, Op.MatMul, Op.Softmax, Op.LayerNorm, Op.RmsNorm)
 
 
-def _with_constant(node: Node) -> tuple[Tensor, Tensor] | None:
+def with_constant(node: Node) -> tuple[Tensor, Tensor] | None:
     """The run-time operand and the constant one, where the former is not broadcast."""
     x, c = node.inputs
     if x.is_constant and node.op is not Op.ElementWiseDivide:
@@ -46,7 +46,7 @@ def _with_constant(node: Node) -> tuple[Tensor, Tensor] | None:
 )  # fmt: skip
 def drop_neutral(b: Editor, node: Node) -> Outputs:
     """Drops the adding of zeros, and multiplying or dividing by ones."""
-    if not (operands := _with_constant(node)):
+    if not (operands := with_constant(node)):
         return None
     (x, c), y = operands, node.output
     if (x.dtype, x.encoding) != (y.dtype, y.encoding):
@@ -63,7 +63,7 @@ def drop_neutral(b: Editor, node: Node) -> Outputs:
 )  # fmt: skip
 def fold_scales(b: Editor, node: Node) -> Outputs:
     """Moves a scalar factor or divisor into the weights that the operand comes from."""
-    operands = _with_constant(node)
+    operands = with_constant(node)
     if not operands or operands[1].size != 1 or not (number := real(operands[1]).item()) > 0:
         return None
     x, y = operands[0], node.output
@@ -90,7 +90,7 @@ def _scaled(
     if any((operand.encoding is None) != (x.encoding is None) for operand in inputs):
         return None
     if node.op in _WEIGHTED or (node.op is Op.MatMul and inputs[1].is_constant):
-        if not all(c.is_constant for c in inputs[1:]) or _would_vanish(inputs[1], factor):
+        if not all(c.is_constant for c in inputs[1:]) or would_vanish(inputs[1], factor):
             return None
         return b.remake(node, [inputs[0], *(_times(c, factor) for c in inputs[1:])], like)
     if is_move(node):
@@ -117,7 +117,7 @@ def _times(c: Tensor, factor: float) -> Tensor:
     return constants.deferred(c.shape, c.dtype, lambda: c.value * c.dtype.type(factor), c)
 
 
-def _would_vanish(weights: Tensor, factor: float) -> bool:
+def would_vanish(weights: Tensor, factor: float) -> bool:
     if weights.encoding:
         return False
     sample = weights.value.flat[:: (weights.size // _SAMPLES) | 1]
@@ -131,7 +131,7 @@ def _would_vanish(weights: Tensor, factor: float) -> bool:
 )  # fmt: skip
 def reciprocals(b: Editor, node: Node) -> Outputs:
     """Multiplies instead of dividing by a constant."""
-    operands, y = _with_constant(node), node.output
+    operands, y = with_constant(node), node.output
     if not operands or y.size < _MANY_ELEMENTS or y in b.analysis(_feeding_a_step):
         return None
     x, c = operands

@@ -142,8 +142,11 @@ class _Layouts(StandInWalk[_Pending]):
         leaders = [x for x in node.inputs if not x.is_constant]
         if not leaders or any(x.rank > rank for x in node.inputs):
             return None
-        leader = max(leaders, key=lambda x: (x.size, self.stand_in(x).is_permuted))
+        leader = max(leaders, key=lambda x: (x.size, self._saves_a_transpose(x)))
         if leader.rank != rank or not self.stand_in(leader).is_permuted:
+            return None
+        rivals = (x for x in leaders if x.size == leader.size and not self.stand_in(x).is_permuted)
+        if not self._saves_a_transpose(leader) and any(rivals):
             return None
         perm = self.stand_in(leader).perm
         inverse = _inverse(perm)
@@ -151,6 +154,10 @@ class _Layouts(StandInWalk[_Pending]):
         outputs = [y.like(_permuted(y.shape, inverse)) for y in node.outputs]
         self.b.emit_into(node.op, inputs, outputs, **_moved_params(node.params, perm))
         return {y: _Pending(new, perm) for y, new in zip(node.outputs, outputs, strict=True)}
+
+    def _saves_a_transpose(self, x: Tensor) -> bool:
+        """Not so if another reader has needed `x` in its own layout, as in a residual block."""
+        return self.stand_in(x).is_permuted and x in self.pending
 
     def _in_layout(self, x: Tensor, inverse: Perm) -> Tensor:
         if x.rank == len(inverse):

@@ -24,6 +24,7 @@ from qnn_ep.ir.tensor import Array, Shape, Tensor
 _NATIVE_TAPS = 7  # HTP convolves up to this many adjacent taps in one pass.
 # On more channels, or on smaller images and signals, the compiler's cycle estimate shows no gain.
 _IMAGE_CHANNELS, _IMAGE_SIDE, _LONG = 4, 80, 1024
+_SIGNAL_CHANNELS = TILE_DEPTH
 _PHASES = 4  # The steps of a signal that are put side by side.
 
 
@@ -142,6 +143,26 @@ def space_to_depth(b: Editor, node: Node) -> Outputs:
     blocks = b.emit(Op.SpaceToDepth, x, shape=shape, block_size=(2, 2), mode=0)
     down, across = _forward(node, 0, 1), _forward(node, 1, 1)
     return _convolve(b, node, blocks, down, across, node.output.shape)
+
+
+@rule(
+    Op.Conv2d, stage=OPTIMIZE, tuned=True,
+    condition="A stride's worth of steps has up to 32 channels in all, as in raw audio.",
+)  # fmt: skip
+def strided_signal(b: Editor, node: Node) -> Outputs:
+    """Runs a strided 1-D convolution with stride 1, on blocks of steps."""
+    (x, w, *bias), y, stride = node.inputs, node.output, node.params["stride"][1]
+    batch, _, length, channels = x.shape
+    if not _is_one_dimensional(node) or stride == 1 or stride * channels > _SIGNAL_CHANNELS:
+        return None
+    reach = (w.shape[1] - 1) * node.params.get("dilation", (1, 1))[1] + 1
+    read = min(length, (y.shape[2] - 1) * stride + reach - node.params["pad_amount"][1][0])
+    whole = -(-read // stride) * stride
+    flat = b.reshape(x, (batch, length * channels))
+    flat = b.pad(b.slice(flat, 1, 0, whole * channels), 1, 0, max(0, whole - length) * channels)
+    fitted = node.with_inputs([x.like((batch, 1, whole, channels)), w, *bias])
+    blocks = b.reshape(flat, (batch, 1, -1, stride * channels))
+    return _convolve(b, node, blocks, _FLAT, _forward(fitted, 1, 1), y.shape)
 
 
 @rule(

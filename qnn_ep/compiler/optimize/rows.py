@@ -34,6 +34,15 @@ def tile_rows(graph: Graph, rewriter: Rewriter) -> Graph:
     return _Rows(graph, rewriter).run()
 
 
+@graph_pass(
+    tuned=True,
+    condition="A batch of 2 to 7 sequences with a multiple of 8 rows in all, around a norm.",
+)
+def merge_batches(graph: Graph, rewriter: Rewriter) -> Graph:
+    """Runs the ops that treat each row alone on all of a batch's rows as one sequence."""
+    return _OneSequence(graph, rewriter).run()
+
+
 def _rows(x: Tensor) -> int:
     return x.size // x.shape[-1] if x.rank else 1
 
@@ -147,3 +156,46 @@ class _Rows(View):
     def leave(self, stand_in: Tensor, x: Tensor) -> Tensor:
         b = self.edge
         return b.reshape(b.slice(b.reshape(stand_in, (-1, x.shape[-1])), 0, 0, _rows(x)), x.shape)
+
+
+class _OneSequence(View):
+    """[batch, rows, channels] as [batch * rows, channels], which HTP folds to fill its tiles."""
+
+    def is_seed(self, node: Node) -> bool:
+        y = node.output
+        is_low = 1 < y.height < TILE_HEIGHT and y.rank == 3
+        return node.op in (Op.LayerNorm, Op.RmsNorm) and is_low and _rows(y) % TILE_HEIGHT == 0
+
+    def kind(self, node: Node) -> int | None:
+        op, x, y = node.op, node.inputs[0], node.output
+        if not 1 < y.rank <= 3 or len(node.outputs) > 1 or op in _FASTER_FLAT:
+            return None
+        if op.layout is Layout.ELEMENTWISE:
+            fits = all(
+                _rows(z) == 1 or (z.shape[:-1] == y.shape[:-1] and not z.is_constant)
+                for z in node.inputs
+            )
+        elif op is Op.Reshape:
+            fits = is_move(node) and x.shape[-1:] == y.shape[-1:]
+        elif op is Op.FullyConnected:
+            fits = _rows(x) == _rows(y)
+        else:
+            fits = op in (Op.LayerNorm, Op.RmsNorm) and node.params["axes"] == (y.rank - 1,)
+        return _rows(y) if fits else None
+
+    def emit(self, node: Node) -> list[Tensor]:
+        x, y = node.inputs[0], node.output
+        if node.op is Op.Reshape:
+            return [self.stand_in(x)]
+        if node.op.layout is Layout.ELEMENTWISE:
+            inputs = [self.stand_in(z) if z.rank > 1 else self.real(z) for z in node.inputs]
+        else:
+            inputs = [self.stand_in(x), *map(self.real, node.inputs[1:])]
+        params = {"axes": (1,)} if "axes" in node.params else {}
+        return [self.b.remake(node, inputs, y.like((_rows(y), y.shape[-1])), **params)]
+
+    def enter(self, x: Tensor) -> Tensor:
+        return self.edge.reshape(x, (-1, x.shape[-1]))
+
+    def leave(self, stand_in: Tensor, x: Tensor) -> Tensor:
+        return self.edge.reshape(stand_in, x.shape)

@@ -30,9 +30,9 @@ from qnn_ep.ir.encodings import (
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.tensor import INT32, Tensor
 
-# Up to this many multiplications, a product costs about the same with 8- and 16-bit weights.
-_CHEAP_PRODUCT = 1 << 20
-_TINY_PRODUCT = 1 << 12  # The same, where the activations must be widened too.
+# Up to these numbers of multiplications, 16-bit operands cost a product no more cycles than 8-bit
+# ones. The second is for weights that come with 8-bit activations, which must be widened too.
+_SMALL_PRODUCT, _TINY_PRODUCT = 1 << 14, 1 << 12
 _MAX_BIAS = 2.0**28
 
 
@@ -66,12 +66,12 @@ def product_operands(b: Emitter, node: Node, inputs: list[Tensor], needs: Needs)
         raise StaysFloat("only a constant vector can be the bias of a quantized product")
     wide, wide_weights = needs.wide or grid.is_wide, needs.wide_weights
     # HTP rounds 8-bit weights afresh if they lie more than 127 steps from their zero point.
-    cheap = _multiplications(node) <= (_CHEAP_PRODUCT if wide else _TINY_PRODUCT)
+    cheap = _multiplications(node) <= (_SMALL_PRODUCT if wide else _TINY_PRODUCT)
     exact = wide_weights and needs.exact and cheap and (wide or w.is_constant)
     if not w.is_constant:
         w = _live_weights(b, w, exact, wide_weights)
     elif narrow := _narrow_weights(w, axis, exact):
-        w = narrow
+        w = narrow if exact or not wide else _centred_by_channel(narrow, axis)
     elif wide_weights:
         w = _rounded_weights(w, axis, MAX_WEIGHT16, grid.widened(), bias)
     elif w.encoding:
@@ -113,6 +113,22 @@ def _narrow_weights(w: Tensor, axis: int | None, exact: bool) -> Tensor | None:
         return None
     signed = constants.deferred(w.shape, INT8, lambda: centred(w))
     return replace(signed, encoding=replace(encoding, zero_points=(0,) * len(encoding.scales)))
+
+
+def _centred_by_channel(w: Tensor, axis: int | None) -> Tensor:
+    """HTP would round all of these 8-bit weights afresh. Here, only channels that need it are."""
+    assert w.encoding
+    if axis is None or w.encoding.axis is not None or Grid.of(w).is_centred or w.shape[axis] == 1:
+        return w
+    stored, others = w.value, tuple(i for i in range(w.rank) if i != axis)
+    _, scale, zero_point = Grid.of(w)
+    above, below = (
+        stored.max(others).astype(int) - zero_point,
+        zero_point - stored.min(others).astype(int),
+    )
+    return symmetric_constant(
+        w, INT8, scale * np.maximum(1, np.maximum(above / 127, below / 128)), axis
+    )
 
 
 def _rounded_weights(

@@ -48,7 +48,13 @@ def gather_at(b: Emitter, x: Tensor, positions: Tensor, axis: int = 0) -> Tensor
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     if positions.is_constant and positions.size == 1 and not x.is_constant:
         y = b.slice(x, axis, positions.value.item(), positions.value.item() + 1)
+    elif positions.is_constant and _keeps_all(positions.value, x.shape[axis]):
+        y = x
     else:
         listed = b.with_rank(positions, 1)
         y = b.emit(Op.Gather, x, listed, shape=before + listed.shape + after, axis=axis)
     return b.reshape(y, before + positions.shape + after)
+
+
+def _keeps_all(positions: Array, size: int) -> bool:
+    return positions.size == size and np.array_equal(positions.reshape(-1), np.arange(size))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -13,6 +12,7 @@ from qnn_ep.compiler.toolkit.maths import add, padded, padded_on, resized, total
 from qnn_ep.compiler.toolkit.taps import spread_out
 from qnn_ep.compiler.toolkit.window import span
 from qnn_ep.compiler.workarounds.barriers import behind_barriers
+from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_DEPTH, TILE_HEIGHT
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import CONVOLUTIONS, PADS
@@ -173,12 +173,9 @@ def deep_depthwise(b: Editor, node: Node) -> Outputs:
 
 
 def _channels_of(b: Editor, x: Tensor, start: int, stop: int) -> Tensor:
-    encoding = x.encoding
-    if not encoding or encoding.axis is None:
-        return b.slice(x, -1, start, stop)
-    values, kept = x.value[..., start:stop], slice(start, stop)
-    own = replace(encoding, scales=encoding.scales[kept], zero_points=encoding.zero_points[kept])
-    return Tensor(values.shape, x.dtype, own, values)
+    if x.is_constant:
+        return constants.taken(x, np.arange(x.shape[-1])[start:stop], x.rank - 1)
+    return b.slice(x, -1, start, stop)
 
 
 @rule(

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
 import numpy as np
 
-from qnn_ep.compiler.rule import Editor, Outputs, on_htp, rule
-from qnn_ep.compiler.toolkit import Op, Tensor, require
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
+from qnn_ep.compiler.toolkit import Op, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.positions import element_positions, gather_at
 from qnn_ep.compiler.workarounds.barriers import is_uniform
 from qnn_ep.ir.graph import Node, on_integers
-from qnn_ep.ir.tensor import INT32
 
 _SHORT_INDEX = 2**15  # HTP keeps some indices in a signed 16-bit integer.
-_EXACT_IN_FLOAT32 = 2**24
 # Up to this length, a running sum in half precision is good enough.
 _FLOAT_RUN = 64
-_PAIRS = 1 << 22  # Comparing each element with each other takes this much memory, in int32.
 
 
 @rule(
@@ -137,11 +133,12 @@ def integer_sum(b: Editor, node: Node) -> Outputs:
 
 
 @rule(
-    Op.CumulativeSum, when=on_htp,
+    Op.CumulativeSum, stage=FINAL, when=on_htp,
     fault="A running sum of floats is kept in half precision, and stalls. "
     "One of integers is rounded to float32.",
 )  # fmt: skip
 def long_running_sum(b: Editor, node: Node) -> Outputs:
+    """It comes last, so that `running_counts` can find a cheaper form first."""
     x, axis = node.inputs[0], node.params["axis"]
     if x.shape[axis] <= _FLOAT_RUN and not x.is_integer:
         return None
@@ -161,78 +158,3 @@ def integer_scatter(b: Editor, node: Node) -> Outputs:
     return b.emit(
         Op.ScatterElements, x, positions, updates, shape=x.shape, axis=0, reduction=reduction
     )
-
-
-@rule(Op.TopK, when=on_htp, fault="TopK keeps only 16 bits of an index.")
-def long_top_k(b: Editor, node: Node) -> Outputs:
-    """The best of each stretch go to a second round. They keep their order, and so do ties."""
-    (x,), k, (values, indices) = node.inputs, node.params["k"], node.outputs
-    if x.rank != 2 or x.shape[1] <= _SHORT_INDEX:
-        return None
-    require(2 * k <= _SHORT_INDEX, "TopK takes too many elements of a long axis")
-
-    def best(rows: Tensor, count: int, like: Tensor) -> Sequence[Tensor]:
-        outputs = [like.like((x.shape[0], count)), Tensor((x.shape[0], count), INT32)]
-        return b.emit_into(Op.TopK, [rows], outputs, **{**node.params, "k": count})
-
-    winners, places = [], []
-    for stretch in np.array_split(np.arange(x.shape[1]), -(-x.shape[1] // _SHORT_INDEX)):
-        start = int(stretch[0])
-        found, where = best(b.slice(x, 1, start, start + stretch.size), k, x)
-        winners.append(found)
-        places.append(Calc(b).add(where, start) if start else where)
-    top, order = best(b.concat(winners, 1), k, values)
-    picked = b.emit(Op.GatherElements, b.concat(places, 1), order, shape=order.shape, axis=1)
-    return top, b.cast(picked, indices.dtype)
-
-
-@rule(
-    Op.TopK,
-    fault="TopK returns equal elements in any order, and on HTP rounds integers to float32.",
-)  # fmt: skip
-def top_k_order(b: Editor, node: Node) -> Sequence[Tensor]:
-    """Sorts a second time, by keys that are all different."""
-    c, x, k, largest = Calc(b), node.inputs[0], node.params["k"], node.params.get("largest", True)
-    require(x.rank == 2, "TopK must be on the rows of a matrix")
-    values = None
-    if x.is_integer and b.target.is_htp:
-        places = _places_by_counting(c, x, largest)
-    else:
-        values, found = _unordered(b, x, k, largest, node.output)
-        places = _places_among(c, x, values, found)
-    keys = c.sub(0, places)
-    _, order = _unordered(b, keys, k, True, keys)
-    values = values or b.emit(Op.GatherElements, x, order, shape=order.shape, axis=1)
-    return values, b.cast(order, node.outputs[1].dtype)
-
-
-def _unordered(b: Editor, x: Tensor, k: int, largest: bool, like: Tensor) -> Sequence[Tensor]:
-    outputs = [like.like((x.shape[0], k)), Tensor((x.shape[0], k), INT32)]
-    return b.emit_into(Op.UnorderedTopK, [x], outputs, k=k, largest=largest)
-
-
-def _places_among(c: Calc, x: Tensor, values: Tensor, found: Tensor) -> Tensor:
-    """Numbers in the order of a stable sort, for the elements that are among `values`."""
-    b, size, k = c.b, x.shape[1], values.shape[1]
-    exact = _EXACT_IN_FLOAT32 if b.target.is_htp else 2**31
-    require((k + 2) * size <= exact, "TopK is too large to put equal elements in order")
-    steps = b.cast(c.differ(b.slice(values, 1, 1, k), b.slice(values, 1, 0, k - 1)), INT32)
-    steps = b.concat([b.full((x.shape[0], 1), 0, INT32), steps], 1)
-    levels = b.onnx.CumSum(steps, 1)
-    positions = b.reshape(element_positions(b, found, x.shape, 1), (-1, 1))
-    rest = b.full((x.size, 1), k + 1, INT32)
-    spread = b.emit(Op.ScatterNd, rest, positions, b.reshape(levels, (-1, 1)), shape=rest.shape)
-    # Elements equal to the last value may have been left out.
-    levels = c.where(c.equal(x, b.slice(values, 1, k - 1, k)), k, b.reshape(spread, x.shape))
-    return c.add(c.mul(levels, size), c.iota(size))
-
-
-def _places_by_counting(c: Calc, x: Tensor, largest: bool) -> Tensor:
-    """Each element's place in a stable sort: the number of those that come before it."""
-    b, size = c.b, x.shape[1]
-    require(x.size * size <= _PAIRS, "HTP rounds integers in TopK, and there are too many to count")
-    own, other = b.unsqueeze(x, 2), b.unsqueeze(x, 1)
-    beaten = c.less(own, other) if largest else c.greater(own, other)
-    earlier = b.constant(np.tri(size, k=-1, dtype=bool))
-    ahead = b.cast(c.either(beaten, c.both(c.equal(own, other), earlier)), INT32)
-    return b.reshape(c.reduce(Op.ReduceSum, ahead, 2), x.shape)

@@ -78,7 +78,8 @@ class Search:
         on_cpu = Change.of(Remedy.CPU, units)
         traces = (variant.trace for variant in self._try(culprits).schedule.variants)
         fired = {firing.rule for trace in traces for firing in trace}
-        unoptimized = sorted({f"-{s.name}" for s in pipeline.OPTIMIZATIONS if s.name in fired})
+        optional = (step.name for step in pipeline.OPTIMIZATIONS if step not in pipeline.TIDYING)
+        unoptimized = sorted({f"-{name}" for name in optional if name in fired})
         is_quantized = any(node.op in (QUANTIZE, DEQUANTIZE) for unit in units for node in unit)
         candidates = {
             Remedy.UNOPTIMIZED: unoptimized,

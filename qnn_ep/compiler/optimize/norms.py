@@ -1,0 +1,82 @@
+"""Normalizations that exporters write in a form that is slow on HTP."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qnn_ep.compiler.quantize.operands import Needs, norm_operands
+from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, Pattern, rule
+from qnn_ep.compiler.toolkit import Op, Tensor
+from qnn_ep.ir import constants
+from qnn_ep.ir.chips import TILE_DEPTH
+from qnn_ep.ir.encodings import UINT16, real
+from qnn_ep.ir.graph import Node, is_move
+from qnn_ep.ir.tensor import FLOAT32
+
+_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+_GROUPS = Pattern(
+    Op.Transpose,
+    Pattern(Op.Reshape, "x", where=is_move),
+    where=lambda node: is_move(node) and node.params["perm"] == _TO_CHANNELS_LAST,
+)
+
+
+@rule(
+    Pattern(Op.InstanceNorm, _GROUPS), stage=OPTIMIZE, tuned=True,
+    condition="The Reshape puts whole channels together, and the gain and bias are constants.",
+)  # fmt: skip
+def group_norms(b: Editor, node: Node, x: Tensor) -> Outputs:
+    """Runs PyTorch's Reshape, InstanceNormalization, Reshape as one GroupNorm."""
+    y, parameters = node.output, node.inputs[1:]
+    batch, height, width, groups = y.shape
+    if x.rank < 3 or x.shape[0] != batch or x.shape[1] % groups or x.shape[1] == groups:
+        return None
+    if not all(p.is_constant for p in parameters):
+        return None
+    channels = x.shape[1]
+    image = b.transpose(b.reshape(x, (batch, channels, -1, x.shape[-1])), _TO_CHANNELS_LAST)
+    group_of = np.arange(channels) // (channels // groups)
+    inputs = [image, *(constants.taken(p, group_of, 0) for p in parameters)]
+    (normed,) = b.emit_into(
+        Op.GroupNorm, inputs, [y.like(image.shape)], epsilon=node.params["epsilon"], group=groups
+    )
+    # These cancel with the moves that follow the InstanceNorm.
+    grouped = b.reshape(b.transpose(normed, _TO_CHANNELS_FIRST), (batch, groups, height, width))
+    return b.transpose(grouped, _TO_CHANNELS_LAST)
+
+
+_SQUARE = Pattern(Op.ElementWiseMultiply, name="square", only_use=True)
+_MEAN = Pattern(Op.ReduceMean, _SQUARE, name="mean", only_use=True)
+_ROOT = Pattern(
+    Op.ElementWiseSquareRoot,
+    Pattern(Op.ElementWiseAdd, name="shift", only_use=True),
+    only_use=True,
+)
+
+
+@rule(
+    Pattern(Op.ElementWiseDivide, "x", _ROOT), stage=OPTIMIZE, tuned=True,
+    condition="16 bits, and the norm is over the last axis. The tensors inside it are then neither "
+    "rounded nor saturated.",
+)  # fmt: skip
+def quantized_rms_norms(b: Editor, node: Node, x: Tensor, shift: Node) -> Outputs:
+    """Runs an RMS norm that is spelled out between Q and DQ as one op."""
+    y = node.output
+    epsilon, mean_square = sorted(shift.inputs, key=lambda each: not each.is_constant)
+    if not (x.encoding and y.encoding and x.dtype == y.dtype == UINT16):
+        return None
+    found = _MEAN.match(b, b.sole_producer(mean_square))
+    if not found or not epsilon.is_constant or epsilon.size > 1 or x.shape != y.shape:
+        return None
+    square, mean = found["square"], found["mean"]
+    assert isinstance(square, Node) and isinstance(mean, Node)  # noqa: PT018
+    if square.inputs != (x, x) or mean.output.shape != (*x.shape[:-1], 1):
+        return None
+    if not (added := real(epsilon).item()) > 0:
+        return None
+    # See the workaround `rms_norm_of_heads`.
+    rows = b.reshape(x, (-1, x.shape[-1])) if x.shape[-1] <= TILE_DEPTH else x
+    gain, bias = (b.full(x.shape[-1:], value, FLOAT32) for value in (1, 0))
+    inputs = norm_operands(b, [rows, gain, bias], Needs(wide=True, wide_weights=False, exact=False))
+    params = {"axes": [rows.rank - 1], "epsilon": added}
+    return b.reshape(b.emit_into(Op.RmsNorm, inputs, [y.like(rows.shape)], **params)[0], y.shape)
