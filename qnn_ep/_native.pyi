@@ -31,8 +31,9 @@ class Quantization:
         scales: Sequence[float],
         offsets: Sequence[int],
         axis: int | None,
-        block_size: Sequence[int],
         bits: int,
+        block_size: Sequence[int],
+        block_table: bytes,
         /,
     ) -> None: ...
 

@@ -293,6 +293,17 @@ class Options:
     disable_quirks: tuple[str, ...] = option(
         NAMES, (), "Workarounds to switch off, or `all`, in order to study the backend's faults."
     )
+    low_bit_weights: str = option(
+        choice("fastest", "smallest"),
+        "fastest",
+        "The form for weights of a few bits, where the smallest is not the fastest.",
+    )
+    enable_block_quant_weight_optimization: bool = option(
+        FLAG,
+        False,
+        "With quantized activations, round the scales of 4-bit blocks to LPBQ. That is faster, "
+        "and less accurate.",
+    )
 
     @property
     def verify_mode(self) -> str:
@@ -302,7 +313,7 @@ class Options:
 # Options of Qualcomm's provider that are accepted, with a warning, and have no effect.
 NOT_IMPLEMENTED = (
     "disable_file_mapped_weights", "dump_qnn_ep_input_graph", "dump_qnn_ep_input_graph_dir",
-    "dump_qnn_ir_dlc", "dump_qnn_ir_dlc_dir", "enable_block_quant_weight_optimization",
+    "dump_qnn_ir_dlc", "dump_qnn_ir_dlc_dir",
     "enable_dx12_shared_memory_allocator", "enable_framework_op_trace",
     "enable_htp_fp16_clamp_overflow", "enable_htp_graph_splitting", "enable_htp_matmul_lut",
     "enable_htp_monolithic_lstm", "enable_htp_prepare_and_load", "enable_htp_prepare_only",

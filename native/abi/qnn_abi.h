@@ -46,7 +46,8 @@ enum {
   QNN_QUANTIZATION_ENCODING_BW_SCALE_OFFSET,
   QNN_QUANTIZATION_ENCODING_BW_AXIS_SCALE_OFFSET,
   QNN_QUANTIZATION_ENCODING_BLOCK,
-  QNN_QUANTIZATION_ENCODING_BLOCKWISE_EXPANSION
+  QNN_QUANTIZATION_ENCODING_BLOCKWISE_EXPANSION,
+  QNN_QUANTIZATION_ENCODING_BW_FLOAT_BLOCK = 11
 };
 
 typedef struct {
@@ -79,6 +80,16 @@ typedef struct {
   Qnn_ScaleOffset_t* scaleOffset; /* One for each block. */
 } Qnn_BlockEncoding_t;
 
+typedef struct {
+  float scale, offset; /* real = (stored + offset) * scale */
+} Qnn_FloatScaleOffset_t;
+
+typedef struct {
+  uint32_t bitwidth;
+  uint32_t* blockSize;                      /* One for each axis of the tensor. */
+  Qnn_FloatScaleOffset_t* floatScaleOffset; /* One for each block. */
+} Qnn_BwFloatBlockEncoding_t;
+
 typedef uint32_t Qnn_BlockwiseExpansionBlockScaleStorageType_t; /* 0: 8 bits, 1: 16 bits. */
 typedef struct {
   int32_t axis;
@@ -101,6 +112,7 @@ typedef struct {
     Qnn_BwAxisScaleOffset_t bwAxisScaleOffsetEncoding;
     Qnn_BlockEncoding_t blockEncoding;
     Qnn_BlockwiseExpansion_t* blockwiseExpansion;
+    Qnn_BwFloatBlockEncoding_t bwFloatBlockEncoding;
   };
 } Qnn_QuantizeParams_t;
 

@@ -43,8 +43,7 @@ void Tensor::describe_quantization() {
   Qnn_QuantizeParams_t& params = descriptor.v1.quantizeParams;
   params.encodingDefinition = QNN_DEFINITION_DEFINED;
   if (!q.block_size.empty()) {
-    params.quantizationEncoding = QNN_QUANTIZATION_ENCODING_BLOCK;
-    params.blockEncoding = {q.block_size.data(), pairs_.data()};
+    describe_blocks();
   } else if (q.axis && q.bits) {
     params.quantizationEncoding = QNN_QUANTIZATION_ENCODING_BW_AXIS_SCALE_OFFSET;
     params.bwAxisScaleOffsetEncoding = {q.bits, *q.axis, count(pairs_), q.scales.data(),
@@ -59,6 +58,31 @@ void Tensor::describe_quantization() {
     params.quantizationEncoding = QNN_QUANTIZATION_ENCODING_SCALE_OFFSET;
     params.scaleOffsetEncoding = pairs_[0];
   }
+}
+
+void Tensor::describe_blocks() {
+  Quantization& q = *quantization_;
+  size_t blocks = q.block_size.size() == dimensions_.size();
+  for (size_t axis = 0; blocks && axis < dimensions_.size(); ++axis) {
+    blocks *= q.block_size[axis] ? dimensions_[axis] / q.block_size[axis] : 0;
+  }
+  if (!blocks || q.block_table.size() != blocks * (q.axis ? 1 : sizeof(Qnn_FloatScaleOffset_t))) {
+    throw std::invalid_argument("tensor '" + name_ + "' needs one table entry for each block");
+  }
+  Qnn_QuantizeParams_t& params = descriptor.v1.quantizeParams;
+  if (q.axis) {
+    auto* multiples = reinterpret_cast<uint8_t*>(q.block_table.data());
+    const auto blocks_in_channel = static_cast<uint32_t>(blocks / pairs_.size());
+    expansion_ = {*q.axis, pairs_.data(), blocks_in_channel, q.bits, 0, {multiples}};
+    params.quantizationEncoding = QNN_QUANTIZATION_ENCODING_BLOCKWISE_EXPANSION;
+    params.blockwiseExpansion = &expansion_;
+    return;
+  }
+  float_pairs_.resize(blocks);
+  std::memcpy(float_pairs_.data(), q.block_table.data(), q.block_table.size());
+  q.block_table = std::string();
+  params.quantizationEncoding = QNN_QUANTIZATION_ENCODING_BW_FLOAT_BLOCK;
+  params.bwFloatBlockEncoding = {q.bits, q.block_size.data(), float_pairs_.data()};
 }
 
 void Tensor::hold(std::string data) {

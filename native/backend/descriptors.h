@@ -15,8 +15,10 @@ struct Quantization {
   std::vector<float> scales;
   std::vector<int32_t> offsets;
   std::optional<int32_t> axis;       // Per axis, if set.
-  std::vector<uint32_t> block_size;  // Per block, if not empty.
   uint32_t bits = 0;                 // Fewer than the data type's, if not 0.
+  std::vector<uint32_t> block_size;  // Per block, if not empty.
+  // For each block: with an axis, a byte that multiplies its scale; else a float scale and offset.
+  std::string block_table;
 };
 
 class Tensor {
@@ -34,11 +36,14 @@ class Tensor {
 
  private:
   void describe_quantization();
+  void describe_blocks();
 
   std::string name_, data_;
   std::vector<uint32_t> dimensions_;
   std::optional<Quantization> quantization_;
   std::vector<Qnn_ScaleOffset_t> pairs_;
+  std::vector<Qnn_FloatScaleOffset_t> float_pairs_;
+  Qnn_BlockwiseExpansion_t expansion_{};
 };
 
 using Tensors = std::vector<std::shared_ptr<Tensor>>;

@@ -56,8 +56,8 @@ void bind_library(py::module_& module) {
 
 void bind_descriptors(py::module_& module) {
   py::class_<Quantization>(module, "Quantization")
-      .def(py::init<std::vector<float>, std::vector<int32_t>, std::optional<int32_t>,
-                    std::vector<uint32_t>, uint32_t>());
+      .def(py::init<std::vector<float>, std::vector<int32_t>, std::optional<int32_t>, uint32_t,
+                    std::vector<uint32_t>, std::string>());
 
   Shared<Tensor>(module, "Tensor")
       .def(py::init<std::string, uint32_t, uint32_t, std::vector<uint32_t>,

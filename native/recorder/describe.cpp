@@ -63,6 +63,12 @@ Object describe_quantization(Dump& dump, const Qnn_TensorV1_t& tensor) {
       add_array(dump, out, "extra", e.blockSize, tensor.rank);
       return out;
     }
+    case QNN_QUANTIZATION_ENCODING_BW_FLOAT_BLOCK: {
+      const Qnn_BwFloatBlockEncoding_t& e = q.bwFloatBlockEncoding;
+      add_array(dump, out, "scales", e.floatScaleOffset, count_blocks(tensor, e.blockSize));
+      add_array(dump, out, "extra", e.blockSize, tensor.rank);
+      return out.add("bitwidth", e.bitwidth);
+    }
     case QNN_QUANTIZATION_ENCODING_BLOCKWISE_EXPANSION:
       if (q.blockwiseExpansion) add_expansion(dump, out, tensor, *q.blockwiseExpansion);
       return out;

@@ -35,6 +35,10 @@ static Qnn_QuantizeParams_t make_quantization(const Quantization* q) {
   } else if (q->encoding == QNN_QUANTIZATION_ENCODING_BLOCK) {
     const Qnn_BlockEncoding_t encoding = {(uint32_t*)extra.bytes, pairs};
     out.blockEncoding = encoding;
+  } else if (q->encoding == QNN_QUANTIZATION_ENCODING_BW_FLOAT_BLOCK) {
+    const Qnn_BwFloatBlockEncoding_t encoding = {q->bitwidth, (uint32_t*)extra.bytes,
+                                                 (Qnn_FloatScaleOffset_t*)scales.bytes};
+    out.bwFloatBlockEncoding = encoding;
   } else if (q->encoding == QNN_QUANTIZATION_ENCODING_BLOCKWISE_EXPANSION) {
     const Qnn_BlockwiseExpansion_t encoding = {q->axis,     pairs,      q->blocks,
                                                q->bitwidth, q->storage, {(uint8_t*)extra.bytes}};

@@ -53,7 +53,8 @@ def target_of(library: Library | None, options: Options) -> Target:
     soc = options.soc_model
     if soc is None:
         soc = 0 if is_arm64() else chips.EMULATED_BY_ARCHITECTURE[options.htp_arch]
-    return Target(kind, soc, options.htp_arch, version, options.vtcm_mb)
+    weights = options.low_bit_weights, options.enable_block_quant_weight_optimization
+    return Target(kind, soc, options.htp_arch, version, options.vtcm_mb, *weights)
 
 
 class Backend:

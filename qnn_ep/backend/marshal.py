@@ -55,7 +55,9 @@ def describe_tensor(tensor: Tensor, name: str, role: Role) -> TensorSpec:
     if encoding := tensor.encoding:
         offsets = [-int(zero_point) for zero_point in encoding.zero_points]
         axis = None if encoding.axis is None else int(encoding.axis)
-        quantization = list(map(float, encoding.scales)), offsets, axis, (), encoding.bits or 0
+        blocks = encoding.blocks
+        table = ((1, 1, blocks.size, 1), blocks.table.tobytes()) if blocks else ((), b"")
+        quantization = list(map(float, encoding.scales)), offsets, axis, encoding.bits or 0, *table
     code = data_type(tensor.stored_dtype, encoding is not None)
     is_held = role is Role.STATIC and tensor.size <= HELD_ELEMENTS
     held = stored_data(tensor).tobytes() if is_held else None

@@ -34,6 +34,7 @@ from qnn_ep.compiler.optimize import (
 from qnn_ep.compiler.optimize.cleanup import clean_up
 from qnn_ep.compiler.optimize.half import half_weights
 from qnn_ep.compiler.optimize.layout import optimize_layout
+from qnn_ep.compiler.optimize.low_bit import low_bit_weights
 from qnn_ep.compiler.optimize.norms import group_norms, quantized_rms_norms
 from qnn_ep.compiler.partition.probe import shape_derived
 from qnn_ep.compiler.partition.remedies import Remedy
@@ -116,6 +117,7 @@ OPTIMIZATIONS = (
     operands.narrow_attention,
     operands.grouped_queries,
     optimize_layout,
+    low_bit_weights,  # Before the others compute with the expanded weights.
     # Fewer nodes first, so that the patterns further down find their ops side by side.
     constant_arithmetic.drop_neutral,
     constant_arithmetic.fold_scales,

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from qnn_ep.errors import Unsupported
-from qnn_ep.ir.tensor import Array, DType, Shape, Tensor
+from qnn_ep.ir.tensor import Array, Blocks, DType, Shape, Tensor
 
 # Larger constants are computed when they are handed to the backend, and freed at once.
 _EAGER_ELEMENTS = 1 << 14
@@ -45,7 +45,14 @@ def transposed(x: Tensor, perm: Sequence[int]) -> Tensor:
     if encoding and encoding.axis is not None:
         encoding = replace(encoding, axis=list(perm).index(encoding.axis))
     quantized = x.quantized and transposed(x.quantized, perm)
-    return Tensor(moved.shape, x.dtype, encoding, moved.data, quantized, x.pinned)
+    blocks = x.blocks and Blocks(
+        transposed(x.blocks.steps, perm),
+        x.blocks.scales.transpose(perm),
+        x.blocks.zero_points.transpose(perm),
+        list(perm).index(x.blocks.axis),
+        x.blocks.size,
+    )
+    return Tensor(moved.shape, x.dtype, encoding, moved.data, quantized, x.pinned, blocks)
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:

@@ -17,6 +17,8 @@ class Target:
     arch: int = 0
     api_version: tuple[int, int, int] = (2, 0, 0)
     vtcm_limit: int = 0  # In MB, where a graph gets less than the chip has.
+    weight_goal: str = "fastest"  # Or "smallest", for weights of a few bits.
+    rounds_block_scales: bool = False  # They may be rounded to a faster form.
 
     @property
     def vtcm_mb(self) -> int:

@@ -19,6 +19,29 @@ MAX_RANK = 5
 HALF_MAX, HALF_MIN_NORMAL = 65504.0, 2.0**-14
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class BlockScales:
+    """For the weights of a 1x1 convolution, whose filters are cut into blocks of `size` channels.
+
+    `table` is [filters, blocks] of uint8, which multiply each filter's own scale, or else
+    [filters, blocks, 2] of float32, with real = (stored + table[..., 1]) * table[..., 0].
+    """
+
+    size: int
+    table: Array
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Blocks:
+    """A matrix as the model stores it: integers, in blocks of `size` along `axis`."""
+
+    steps: Tensor
+    scales: Array
+    zero_points: Array  # One for each scale.
+    axis: int
+    size: int
+
+
 @dataclass(frozen=True, slots=True)
 class Encoding:
     """real = scale * (stored - zero point), for the whole tensor or for each index on `axis`."""
@@ -27,6 +50,7 @@ class Encoding:
     zero_points: tuple[int, ...]
     axis: int | None = None
     bits: int | None = None  # Set where fewer than the stored type's.
+    blocks: BlockScales | None = None  # Only the backend reads these, not the methods below.
 
     def quantize(self, real: Array, dtype: DType) -> Array:
         """For types of up to 16 bits."""
@@ -60,6 +84,8 @@ class Tensor:
     quantized: Tensor | None = None
     # The backend sees `dtype` itself, rather than the 32-bit type that usually carries it.
     pinned: bool = False
+    # For a matrix that was expanded from blocks, exactly or not: those blocks.
+    blocks: Blocks | None = None
 
     @property
     def rank(self) -> int:

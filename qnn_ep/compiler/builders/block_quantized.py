@@ -1,16 +1,24 @@
-"""Operators whose weights are packed in blocks of a few bits. The weights are expanded once."""
+"""Operators whose weights are packed in blocks of a few bits.
+
+Matrices are expanded here, and `optimize/low_bit.py` packs them again where the chip has a form.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 
 from qnn_ep.compiler.builders.quantization import dequantize
-from qnn_ep.compiler.toolkit import Const, Emitter, Tensor, builder, require
+from qnn_ep.compiler.toolkit import Const, Emitter, Op, Tensor, builder, require
+from qnn_ep.compiler.toolkit.calc import Calc
+from qnn_ep.compiler.toolkit.positions import gather_at, non_negative
 from qnn_ep.ir import constants
-from qnn_ep.ir.encodings import UINT8
-from qnn_ep.ir.tensor import Array, Shape
+from qnn_ep.ir.encodings import UINT8, Grid
+from qnn_ep.ir.tensor import FLOAT32, Array, Shape
+
+_LARGE_TABLE = 1 << 18  # In bytes. Expanding a smaller one costs too little memory to matter.
 
 
 def _unpacked(packed: Array, bits: int, shape: Shape) -> Tensor:
@@ -87,8 +95,41 @@ def gather_block_quantized(
             zero_points = np.full(scales.shape, 1 << (bits - 1), UINT8)
         elif bits < 8:
             zero_points = _unpacked(zero_points, bits, scales.shape).value
+        is_table = data.rank == 2 and axis == 1 and b.axis(data, gather_axis) == 0
+        if is_table and _stays_packed(b, data, indices, length, block_size):
+            return _looked_up(b, data, indices, scales, zero_points, bits)
         if bits < 8:
             data = _unpacked(data.value, bits, (*data.shape[:-1], length))
     table = dequantize(b, data, scales, zero_points, axis=axis, block_size=block_size)
     y: Tensor = b.onnx.Gather(table, indices, axis=gather_axis)
     return y
+
+
+def _stays_packed(b: Emitter, data: Tensor, indices: Tensor, length: int, block_size: int) -> bool:
+    is_large = data.size >= _LARGE_TABLE and indices.size <= data.shape[0] // 4
+    is_regular = data.dtype == UINT8 and length % block_size == 0 and not indices.is_constant
+    return b.target.is_htp and is_large and is_regular
+
+
+def _looked_up(
+    b: Emitter, packed: Tensor, indices: Tensor, scales: Array, zero_points: Array, bits: int
+) -> Tensor:
+    """Gathers rows of bytes and expands only those, in floats, which hold any byte exactly."""
+    c, rows = Calc(b), b.reshape(non_negative(b, indices, packed.shape[0]), (-1,))
+    grid = Grid(UINT8, 1.0, 0)
+    found = gather_at(b, replace(packed, encoding=grid.encoding), rows)
+    rest = b.cast(b.emit(Op.Dequantize, found, dtype=FLOAT32), scales.dtype)
+    fields, rest = [], b.reshape(rest, (rows.size, scales.shape[1], -1, 1))
+    for _ in range(8 // bits - 1):
+        upper = c.floor(c.mul(rest, 2.0**-bits))
+        fields.append(c.sub(rest, c.mul(upper, 2.0**bits)))
+        rest = upper
+    steps = b.reshape(b.concat([*fields, rest], 3), (*rest.shape[:2], -1))
+
+    def by_block(table: Array) -> Tensor:
+        if (table == table.flat[0]).all():
+            return b.constant(table.flat[0], scales.dtype)
+        return b.unsqueeze(gather_at(b, b.constant(table, scales.dtype), rows), 2)
+
+    values = c.mul(c.sub(steps, by_block(zero_points)), by_block(scales))
+    return b.reshape(values, (*indices.shape, -1))

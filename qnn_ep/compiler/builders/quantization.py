@@ -12,7 +12,7 @@ from qnn_ep.errors import Unsupported
 from qnn_ep.ir import constants
 from qnn_ep.ir.encodings import INT8, INT16, UINT8, UINT16, Grid
 from qnn_ep.ir.source import DTYPES, FUSED
-from qnn_ep.ir.tensor import FLOAT32, Array, DType, Encoding
+from qnn_ep.ir.tensor import FLOAT32, Array, Blocks, DType, Encoding
 
 _ACTIVATION_TYPES = (UINT8, INT8, UINT16, INT16)
 _QUANTIZE_LIMITS = "constant scales; 8 or 16 bits; on HTP, per axis or block only in 8 bits"
@@ -54,6 +54,13 @@ class _Parameters:
         if not self._block_size:
             return values.reshape(-1, *[1] * (len(self._shape) - 1 - self.axis))
         return values.take(np.arange(self._shape[self.axis]) // self._block_size, self.axis)
+
+    def blocks(self, x: Tensor) -> Blocks | None:
+        if x.rank != 2 or self.axis is None or not self._block_size:
+            return None
+        zero = self.zero.reshape(self.scale.shape if self.zero.size > 1 else ())
+        zeros = np.broadcast_to(zero, self.scale.shape)
+        return Blocks(x, self.scale, zeros, self.axis, self._block_size)
 
     def grid(self, dtype: DType) -> Grid | None:
         if self.axis is not None or self.scale.item() <= 0:
@@ -144,7 +151,8 @@ def _dequantized_constant(x: Tensor, given: _Parameters, dtype: DType) -> Tensor
 
     encoding = given.encoding()
     quantized = replace(x, encoding=encoding) if encoding else None
-    return replace(constants.deferred(x.shape, dtype, compute, x), quantized=quantized)
+    real = constants.deferred(x.shape, dtype, compute, x)
+    return replace(real, quantized=quantized, blocks=given.blocks(x))
 
 
 @builder("DynamicQuantizeLinear", limits="only in the layers that dynamic quantization writes")

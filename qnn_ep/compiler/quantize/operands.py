@@ -79,6 +79,7 @@ def product_operands(b: Emitter, node: Node, inputs: list[Tensor], needs: Needs)
     else:
         raise StaysFloat("the weights do not fit 8 bits")
     x = convert(b, x, grid.widened() if wide or w.dtype.itemsize == 2 else grid.unsigned())
+    w = replace(w, blocks=blocks) if (blocks := inputs[1].blocks) else w
     return [x, w, *(_product_bias(x, w, c) for c in bias)]
 
 

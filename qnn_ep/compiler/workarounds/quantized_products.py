@@ -44,7 +44,7 @@ def small_weights(b: Editor, node: Node) -> Outputs:
         return None
     scales, axis, grid = np.array(w.encoding.scales), w.encoding.axis, Grid.of(x)
     lost = _UNITS_LOST * grid.scale * scales / Grid.of(node.output).scale
-    if not grid.is_wide or w.dtype.itemsize > 1 or lost.max() <= 1:
+    if not grid.is_wide or w.dtype.itemsize > 1 or w.encoding.bits or lost.max() <= 1:
         return None
     reach = reach_by_channel(centred(w), axis)
     factors = np.minimum(127 // np.maximum(reach, 1), np.ceil(8 * lost))
@@ -110,7 +110,7 @@ def vanishing_weights(b: Editor, node: Node) -> Outputs:
     most = 2.0**15 if node.op is Op.DepthWiseConv2d and Grid.of(x).is_wide else 2.0**21
     least = Grid.of(node.output).scale / Grid.of(x).scale / most / 256 ** (w.dtype.itemsize - 1)
     scales = np.array(w.encoding.scales)
-    if scales.min() >= least:
+    if scales.min() >= least or w.encoding.blocks:
         return None
     signed = np.dtype(f"i{w.dtype.itemsize}")
     coarser = symmetric_constant(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qnn_ep.compiler.rule import Editor, Outputs, on_htp, rule
-from qnn_ep.compiler.toolkit import Op, Tensor, require
+from qnn_ep.compiler.toolkit import Emitter, Op, Tensor, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.ir.encodings import UINT16, Grid
 from qnn_ep.ir.graph import Node
@@ -64,7 +64,7 @@ def top_k_order(b: Editor, node: Node) -> Sequence[Tensor]:
     return values, b.cast(order, node.outputs[1].dtype)
 
 
-def _unordered(b: Editor, x: Tensor, k: int, largest: bool, like: Tensor) -> Sequence[Tensor]:
+def _unordered(b: Emitter, x: Tensor, k: int, largest: bool, like: Tensor) -> Sequence[Tensor]:
     outputs = [like.like((x.shape[0], k)), Tensor((x.shape[0], k), INT32)]
     return b.emit_into(Op.UnorderedTopK, [x], outputs, k=k, largest=largest)
 
