@@ -293,6 +293,11 @@ class Options:
     disable_quirks: tuple[str, ...] = option(
         NAMES, (), "Workarounds to switch off, or `all`, in order to study the backend's faults."
     )
+    cache_limit_mb: int = option(
+        integer("megabytes", least=1),
+        4096,
+        "The most that `cache_dir` holds. The least recently used entry goes first.",
+    )
     low_bit_weights: str = option(
         choice("fastest", "smallest"),
         "fastest",

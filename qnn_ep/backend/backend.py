@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from pickle import PickleBuffer
@@ -42,6 +43,18 @@ T = TypeVar("T")
 # HTP keeps one SoC for the whole process: that of the last device created.
 _soc_lock = threading.RLock()
 _open: weakref.WeakSet[Backend] = weakref.WeakSet()
+_kept_graphs: ContextVar[dict[Executable, Graph] | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def keeping_graphs() -> Iterator[dict[Executable, Graph]]:
+    """Collects what this thread compiles. The weights are copied, to outlive ONNX Runtime's."""
+    kept: dict[Executable, Graph] = {}
+    token = _kept_graphs.set(kept)
+    try:
+        yield kept
+    finally:
+        _kept_graphs.reset(token)
 
 
 def target_of(library: Library | None, options: Options) -> Target:
@@ -139,7 +152,10 @@ class Backend:
             raise BuildError(error, ops[nodes].origin if nodes < len(ops) else ()) from None
         except BackendDied as error:
             raise BuildError(error) from None
-        return replace(built, ops=ops, patience=patience)
+        built = replace(built, ops=ops, patience=patience)
+        if (kept := _kept_graphs.get()) is not None:
+            kept[built] = graph.with_own_data()
+        return built
 
     def _finalize(
         self, graph: Graph, name: str, context: _native.Context | None, patience: float

@@ -13,6 +13,7 @@ from qnn_ep.backend.executable import Executable
 from qnn_ep.errors import InputError
 
 LEVELS = {"off": 0, "basic": 1, "detailed": 2, "optrace": 2}
+ESTIMATED_CYCLES, UNCOSTED_OPS = 2006, 2017  # Types of event.
 CSV_HEADER = (
     "Msg Timestamp", "Message", "Time", "Unit of Measurement", "Timing Source", "Event Level",
     "Event Identifier",

@@ -136,6 +136,8 @@ def _print(result: Compiled, out: Output) -> None:
     out.line(f"  right on {result.checked_on}{repairs}" if result.checked_on else "  not checked")
     for file in result.files[1:]:
         out.line(f"  keep {file.name} beside it")
+    sizes = (f"{file.name} {file.stat().st_size / 1e6:,.2f} MB" for file in result.files)
+    out.line(f"  sizes: {', '.join(sizes)}")
 
 
 def _in_own_process(model: Path, path: Path, keywords: Mapping[str, Any]) -> Compiled:

@@ -64,6 +64,15 @@ class Graph:
                 readers[tensor].append(node)
         return readers
 
+    def with_own_data(self) -> Graph:
+        """With a copy of each constant, as the backend stores it."""
+        constants = dict.fromkeys(x for node in self.nodes for x in node.inputs if x.is_constant)
+        copies = {
+            x: replace(x, data=x.value.astype(x.dtype), quantized=None, blocks=None)
+            for x in constants
+        }
+        return replace(self, nodes=[node.substituted(copies) for node in self.nodes])
+
     def rebuilt(self, nodes: Sequence[Node], replacements: Mapping[Tensor, Tensor]) -> Graph:
         """With its outputs replaced, and those of `nodes` that the outputs need."""
         outputs = {name: replacements.get(y, y) for name, y in self.outputs.items()}

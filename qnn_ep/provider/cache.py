@@ -33,6 +33,7 @@ from qnn_ep.compiler.registry import Builder
 from qnn_ep.errors import Error, InputError, QnnWarning
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceGraph
+from qnn_ep.provider.cache_limit import mark_used, tidy
 from qnn_ep.provider.fingerprint import file_state, fingerprint, package_state
 
 _HEADER = "qnn_ep cache {:08x} {:016x} {:016x}\n"  # The checksum, the JSON's length, and the end.
@@ -44,7 +45,7 @@ _NOT_IN_KEY: dict[str, Any] = {
     "cache_dir": None, "debug": False, "htp_performance_mode": "default",
     "max_shape_variants": 1, "qnn_context_priority": "normal", "rpc_control_latency": 0,
     "verify": None, "repair_seconds": 0, "fault_dir": None, "worker_process": True,
-    "backend_timeout_seconds": 0,
+    "backend_timeout_seconds": 0, "cache_limit_mb": 0,
 }  # fmt: skip
 
 
@@ -65,7 +66,9 @@ class Cache:
         path = self._folder / f"{self._key(graph, context)}.qnn"
         if os.path.exists(path):  # noqa: PTH110 - pathlib raises if the folder is closed to us.
             try:
-                return _remembering(self._read(path, graph), path)
+                plan = self._read(path, graph)
+                mark_used(path)
+                return _remembering(plan, path)
             except (Error, OSError, ValueError, LookupError, TypeError) as error:
                 logging.getLogger("qnn_ep").warning(
                     "rebuilding the cache entry %s: %s", path, error
@@ -75,7 +78,8 @@ class Cache:
             return plan
         try:
             _write(path, plan)
-        except InputError as error:
+            tidy(path, self._backend.options.cache_limit_mb << 20)
+        except (InputError, OSError) as error:
             warnings.warn(f"cache_dir is not used: {error}", QnnWarning, stacklevel=2)
         return _remembering(plan, path)
 

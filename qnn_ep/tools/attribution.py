@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import heapq
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from qnn_ep._util import progress
+from qnn_ep.backend.backend import Backend
+from qnn_ep.backend.executable import BuildError
+from qnn_ep.backend.profile import ESTIMATED_CYCLES, take_events
 from qnn_ep.ir.graph import Graph, Node
 from qnn_ep.ir.ops import Op
 
@@ -25,9 +28,7 @@ class Attribution(NamedTuple):
     cuts: int
 
 
-def attribute(
-    graph: Graph, total: int, estimate: Callable[[Graph], int | None], seconds: float
-) -> Attribution:
+def attribute(backend: Backend, graph: Graph, total: int, seconds: float) -> Attribution:
     """The costliest stretch is cut first. Within a stretch, ops share by their elements."""
     nodes, deadline = graph.nodes, time.monotonic() + seconds
     before, stretches = {0: 0.0, len(nodes): float(total)}, [(-float(total), 0, len(nodes))]
@@ -37,7 +38,7 @@ def attribute(
             break
         for cut in _places_to_cut(nodes, start, stop)[:_CUTS_TRIED]:
             progress.advance(f"cut {len(before) - 1}, in a stretch of {-cost / total:.0%}")
-            first, second = (estimate(part) for part in _parts(graph, cut))
+            first, second = (_estimate(backend, part) for part in _parts(graph, cut))
             if first is not None and second is not None:
                 before[cut] = min(max((total + first - second) / 2, before[start]), before[stop])
                 heapq.heappush(stretches, (before[start] - before[cut], start, cut))
@@ -48,6 +49,18 @@ def attribute(
         work = [_work(node) for node in nodes[start:stop]]
         cycles += [(before[stop] - before[start]) * each / sum(work) for each in work]
     return Attribution(cycles, len(before) - 2)
+
+
+def _estimate(backend: Backend, graph: Graph) -> int | None:
+    """None for a part that cannot be a graph by itself."""
+    if not (graph.inputs and graph.outputs):
+        return None
+    try:
+        with backend.selected():
+            built = backend.compile(graph, "piece")
+    except BuildError:
+        return None
+    return sum(event.value for event in take_events(built) if event.type == ESTIMATED_CYCLES)
 
 
 def _work(node: Node) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,21 @@ from qnn_ep._util.resources import is_arm64
 from qnn_ep._util.text import count
 from qnn_ep.api import provider_of
 from qnn_ep.backend import profile as events
-from qnn_ep.backend.executable import Executable
+from qnn_ep.backend.backend import keeping_graphs
+from qnn_ep.backend.executable import Executable, OpRecord
 from qnn_ep.backend.profile import Event
 from qnn_ep.ir import chips
 from qnn_ep.options import parse_options
+from qnn_ep.tools.attribution import Attribution, attribute
 from qnn_ep.tools.placement import Placement
 from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject
 from qnn_ep.tools.wording import Result, percent, table
 
 EMULATOR_WARNING = "These times are the emulator's, and say nothing about a device."
 _NODES_SHOWN, _PARTITIONS_SHOWN = 12, 8
+_SEARCH_SECONDS = 30  # For the shares of the estimate, in all partitions.
 # QNN's numbers for events.
-_EXECUTE, _NODE, _CYCLES, _LOWER, _UPPER, _UNCOSTED, _TIME = 400, 404, 2006, 2007, 2008, 2017, 2019
+_EXECUTE, _NODE, _LOWER, _UPPER, _TIME = 400, 404, 2007, 2008, 2019
 _FILLS, _SPILLS = (2011, 2012, 2014), (2013, 2015, 2016)
 # What HTP adds to the name of an op.
 _DECORATION = re.compile(r"[: ]OpId_\d+.*$| \((cycles|us)\)$")
@@ -62,6 +65,7 @@ class ProfiledNode:
     qnn_ops: tuple[str, ...]
     time: int  # In `Profile.unit`.
     share: float
+    estimated_cycles: int | None = None  # Its part of the compiler's estimate.
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,6 +89,9 @@ class Profile(Result):
             yield ""
             yield "The compiler's estimate, which is not a measurement:"
             yield from _estimate_table(estimates, None if everything else _PARTITIONS_SHOWN)
+        if costed := [node for node in self.nodes if node.estimated_cycles is not None]:
+            yield ""
+            yield from _costliest(costed, None if everything else _NODES_SHOWN)
         if self.nodes:
             total = sum(partition.microseconds or 0 for partition in self.partitions)
             slowest = sorted(self.nodes, key=lambda node: -node.time)
@@ -103,6 +110,20 @@ class Profile(Result):
         yield from (f"Note: {note}" for note in self.notes)
         if self.files:
             yield f"Wrote {' and '.join(self.files)}"
+
+
+def _costliest(nodes: Sequence[ProfiledNode], limit: int | None) -> Iterator[str]:
+    cycles = {node: node.estimated_cycles or 0 for node in nodes}
+    total = sum(cycles.values()) or 1
+    shown = sorted(nodes, key=lambda node: -cycles[node])[:limit]
+    rows = [
+        (percent(cycles[n] / total), f"{cycles[n]:,}", n.op or "-", n.name, _tally(n.qnn_ops))
+        for n in shown
+    ]
+    yield "Where that estimate goes:"
+    yield from table(("Share", "Of the estimate", "Op", "Node", "QNN ops"), rows, 2)
+    if len(shown) < len(nodes):
+        yield f"  and {len(nodes) - len(shown):,} more; see --all"
 
 
 def _tally(ops: Sequence[str]) -> str:
@@ -153,7 +174,7 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     csv = parse_options({"profiling_file_path": subject.options.get("profiling_file_path", "")})
     if not is_arm64() and subject.options.keys().isdisjoint(("soc_model", "htp_arch")):
         changes["soc_model"] = _WITH_ESTIMATES[0].number
-    with subject.progress(f"Profiling {subject.name}"):
+    with subject.progress(f"Profiling {subject.name}"), keeping_graphs() as kept:
         session = subject.open(None, **changes)
         feed = subject.feed(session)
         session.run(None, feed)
@@ -173,7 +194,20 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     ]
     unit = next((e.unit for _, _, seen in built for e in seen if e.type == _NODE), "CYCLES")
     total = sum(_total(seen, _NODE) or 0 for _, _, seen in built) or 1
-    nodes = [node for entry in built for node in _by_node(placement, *entry, total)]
+    backend, shares = provider_of(session).connection.backend, {}
+    # The pieces would end up among the model's own graphs.
+    leaves_files = (
+        provider_of(session).connection.is_recorded or backend.options.dump_json_qnn_graph
+    )
+    estimated = {p.name: p.estimate.cycles for p in partitions if p.estimate}
+    with subject.progress("Estimating pieces, to find each node's share"):
+        for name, graph, _ in built:
+            if (cycles := estimated.get(name)) and graph in kept and not leaves_files:
+                seconds = _SEARCH_SECONDS * cycles / sum(estimated.values())
+                shares[name] = attribute(backend, kept[graph], cycles, seconds)
+    nodes = [
+        node for entry in built for node in _by_node(placement, *entry, total, shares.get(entry[0]))
+    ]
     emulated = placement.backend == "htp" and not is_arm64()
 
     files = []
@@ -193,7 +227,7 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
         tuple(partitions),
         tuple(nodes),
         tuple(files),
-        (*_notes(placement, partitions, nodes), *subject.notes),
+        (*_notes(placement, partitions, nodes), *_method(shares.values()), *subject.notes),
     )
 
 
@@ -203,7 +237,7 @@ def _total(seen: Sequence[Event], *kinds: int) -> int | None:
 
 
 def _estimate(seen: Sequence[Event]) -> Estimate | None:
-    cycles = _total(seen, _CYCLES)
+    cycles = _total(seen, events.ESTIMATED_CYCLES)
     if cycles is None:
         return None
     return Estimate(
@@ -213,32 +247,57 @@ def _estimate(seen: Sequence[Event]) -> Estimate | None:
         _total(seen, _TIME),
         _total(seen, *_FILLS) or 0,
         _total(seen, *_SPILLS) or 0,
-        _total(seen, _UNCOSTED) or 0,
+        _total(seen, events.UNCOSTED_OPS) or 0,
     )
 
 
 def _by_node(
-    placement: Placement, partition: str, graph: Executable, seen: Sequence[Event], total: int
+    placement: Placement,
+    partition: str,
+    graph: Executable,
+    seen: Sequence[Event],
+    total: int,
+    shares: Attribution | None,
 ) -> list[ProfiledNode]:
-    # A backend may change the characters of a name, but it keeps the number at its end.
-    by_number = {op.name.rpartition("#")[2]: op for op in graph.ops}
-    times: defaultdict[tuple[str, str], int] = defaultdict(int)
-    ops: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for event in seen:
-        if event.type != _NODE:
-            continue
-        name = _DECORATION.sub("", event.identifier)
-        numbers = re.findall(r"#(\d+)", name)
-        op = by_number.get(numbers[-1]) if numbers else None
+    def key_of(op: OpRecord | None, name: str) -> tuple[str, str]:
         placed = placement.by_label.get(op.origin[0]) if op and op.origin else None
         key = (placed.name, (placed.original or placed.node).op) if placed else (f"({name})", "")
-        times[key] += event.value
         if op:
             ops[key][op.name] = op.type
+        return key
+
+    # A backend may change the characters of a name, but it keeps the number at its end.
+    by_number = {op.name.rpartition("#")[2]: op for op in graph.ops}
+    times: Counter[tuple[str, str]] = Counter()
+    cycles: defaultdict[tuple[str, str], float] = defaultdict(float)
+    ops: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for event in seen:
+        if event.type == _NODE:
+            name = _DECORATION.sub("", event.identifier)
+            numbers = re.findall(r"#(\d+)", name)
+            times[key_of(by_number.get(numbers[-1]) if numbers else None, name)] += event.value
+    for op, share in zip(graph.ops, shares.cycles, strict=True) if shares else ():
+        cycles[key_of(op, op.name)] += share
     return [
-        ProfiledNode(*key, partition, tuple(ops[key].values()), time, time / total)
-        for key, time in times.items()
+        ProfiledNode(
+            *key,
+            partition,
+            tuple(ops[key].values()),
+            times[key],
+            times[key] / total,
+            round(cycles[key]) if key in cycles else None,
+        )
+        for key in {**times, **cycles}
     ]
+
+
+def _method(shares: Collection[Attribution]) -> Iterator[str]:
+    if shares:
+        yield (
+            "The compiler estimates only whole graphs. Each node's share comes from estimating "
+            f"both sides of {count(sum(each.cuts for each in shares), 'cut')}; between two cuts, "
+            "ops share by their elements."
+        )
 
 
 def _notes(

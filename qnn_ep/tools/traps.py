@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
 from qnn_ep._util.text import count
-from qnn_ep.ir.source import SourceNode
+from qnn_ep.compiler.optimize.low_bit import MANY_WEIGHTS
+from qnn_ep.ir.source import PACKED, SourceNode
 from qnn_ep.tools.arithmetic import MOVEMENT, QUANTIZATION
 from qnn_ep.tools.onnx_graph import OnnxGraph, OnnxNode
 from qnn_ep.tools.placement import Placement
@@ -18,6 +20,7 @@ _LEAST_MASK = 1000.0  # No score is this far below zero unless it has been maske
 _COARSE_SCORES = 0.1  # A step that moves a Softmax's results by a tenth.
 _LOOK_BACK = 40  # Nodes to search for a mask's constant.
 _MANY_PARTITIONS = 4
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +31,7 @@ class Trap:
 
 
 def find_traps(graph: OnnxGraph, placement: Placement) -> list[Trap]:
-    checks = (_mask_in_range, _quantized_in_float, _many_partitions)
+    checks = (_mask_in_range, _quantized_in_float, _expanded_weights, _many_partitions)
     return [trap for check in checks for trap in check(graph, placement)]
 
 
@@ -108,6 +111,31 @@ def _quantized_in_float(graph: OnnxGraph, placement: Placement) -> Iterator[Trap
             "quantized_in_float",
             f"Although quantized, {quoted(names)} will be computed in float, between a Dequantize "
             "and a Quantize. `qnn-ep profile` shows the cost.",
+            names,
+        )
+
+
+def _expanded_weights(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
+    def low_bit_count(node: SourceNode) -> int:
+        if node.op == "MatMulNBits":
+            return int(node.attributes["K"] * node.attributes["N"])
+        source = placement.producers.get(node.inputs[1]) if node.op in _PRODUCTS else None
+        if source is None or source.node.op != "DequantizeLinear":
+            return 0
+        stored = placement.values[source.node.inputs[0]]
+        is_low_bit = stored.element_type in PACKED or source.node.attributes.get("block_size")
+        return prod(stored.static_shape or ()) if is_low_bit else 0
+
+    kept = {firing.node for firing in placement.trace if firing.rule == "low_bit_weights"}
+    compiled = (p for p in placement.nodes if p.partition and placement.qnn_ops[p.node.label])
+    expanded = (p for p in compiled if p.node.label not in kept)
+    names = tuple(p.name for p in expanded if low_bit_count(p.node) >= MANY_WEIGHTS)
+    if names:
+        yield Trap(
+            "expanded_weights",
+            f"The low-bit weights of {quoted(names)} are expanded to 8 or 16 bits, since the "
+            "backend has no form for them or, for many rows, a slower one. "
+            "low_bit_weights=smallest takes that too.",
             names,
         )
 

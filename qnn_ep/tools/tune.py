@@ -17,6 +17,7 @@ import onnxruntime as ort
 
 from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of, session
+from qnn_ep.backend.profile import ESTIMATED_CYCLES, UNCOSTED_OPS
 from qnn_ep.compiler.pipeline import OPTIMIZATIONS
 from qnn_ep.errors import BackendError, Error
 from qnn_ep.ir import chips
@@ -25,7 +26,6 @@ from qnn_ep.options import parse_options
 from qnn_ep.tools.trial import deviations, timed_run
 
 _MODE = "htp_graph_finalization_optimization_mode"
-_CYCLES, _UNCOSTED = 2006, 2017  # Types of profile event.
 _TOLERATED_DB = 1.0
 _ENOUGH_DB = 70.0  # Half precision's own rounding.
 # These record or reuse a compilation, or name a chip; a trial must do neither.
@@ -160,7 +160,9 @@ def _measure(job: _Job, options: Mapping[str, object], to_beat: float) -> _Outco
     provider = provider_of(opened)
     fired = {each.rule for node in provider.nodes for v in node.variants for each in v.trace}
     events = provider.take_events()
-    cycles, uncosted = (sum(e.value for e in events if e.type == t) for t in (_CYCLES, _UNCOSTED))
+    cycles, uncosted = (
+        sum(e.value for e in events if e.type == t) for t in (ESTIMATED_CYCLES, UNCOSTED_OPS)
+    )
     sqnr_db = None
     if cycles < to_beat:
         try:

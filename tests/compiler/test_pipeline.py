@@ -24,7 +24,7 @@ def test_everything_that_is_declared_has_one_place_in_the_pipeline():
     declared = {x for m in modules for x in vars(m).values() if isinstance(x, Step | Fusion)}
     stages = {
         LEGALIZE: [*pipeline.LEGALIZING, unsigned_edges],
-        OPTIMIZE: [*pipeline.TIDYING, *pipeline.OPTIMIZATIONS],
+        OPTIMIZE: pipeline.OPTIMIZATIONS,
         FINAL: pipeline.FINAL,
     }
     listed = Counter([*pipeline.FUSIONS, *(step for steps in stages.values() for step in steps)])
@@ -56,7 +56,10 @@ def workarounds_off(given):
 def test_the_later_name_holds():
     assert optimizations("-all") == optimizations("tile_rows,-all") == set()
     assert optimizations("-ALL, Tile_Rows") == {"tile_rows"}
-    assert optimizations("all") == optimizations("") == {s.name for s in pipeline.OPTIMIZATIONS}
+    assert optimizations("all") == optimizations("")
+    assert optimizations("") == {
+        s.name for s in pipeline.OPTIMIZATIONS if s not in pipeline.TIDYING
+    }
     assert optimizations("") - optimizations("-tile_rows") == {"tile_rows"}
     assert workarounds_off("all") == pipeline.WORKAROUNDS
     assert len(workarounds_off("all,-edge_pad")) == len(pipeline.WORKAROUNDS) - 1

@@ -1,8 +1,9 @@
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Model, check, normal, plan_of, python, qnn_ops
+from support import Model, check, normal, plan_of, python, qnn_ops, single
 
 import qnn_ep
 from qnn_ep.api import provider_of
@@ -99,3 +100,23 @@ def test_recording_works_after_the_cache_was_deleted(tmp_path):
     with qnn_ep.record(tmp_path / "dump"):
         warm.run(None, m.feed)
     assert replay(tmp_path / "dump").ok
+
+
+def test_the_least_recently_used_entry_is_evicted(tmp_path):
+    def opened(seed):
+        m = single("MatMul", normal(4, 512), normal(512, 384, seed=seed, scale=0.05))
+        return was_cached(check(m, cache_dir=tmp_path, cache_limit_mb=1))
+
+    (tmp_path / "notes.qnn").write_bytes(bytes(2 << 20))
+    assert [opened(seed) for seed in (0, 1, 0, 2, 0, 1)] == [False, False, True, False, True, False]
+    assert len(list(tmp_path.iterdir())) == 3
+    assert (tmp_path / "notes.qnn").exists()
+
+
+def test_only_abandoned_partial_files_are_cleared(tmp_path):
+    old, growing = (tmp_path / f".{'a' * 64}.qnn.{number}.partial" for number in (1, 2))
+    old.touch()
+    growing.touch()
+    os.utime(old, (0, 0))
+    check(model(), cache_dir=tmp_path)
+    assert (old.exists(), growing.exists()) == (False, True)

@@ -1,7 +1,9 @@
 """Models for the tests of optimizations, in float or with QDQ pairs around every op."""
 
 import numpy as np
+from onnx import helper, numpy_helper
 
+from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of
 from qnn_ep.ir.sqnr import sqnr
 from support.checks import open_session, qnn_ops, reference
@@ -14,7 +16,7 @@ KINDS = (FLOAT, U8, U16)
 class Net(Model):
     def __init__(self, kind=FLOAT):
         super().__init__()
-        self.kind = kind
+        self.kind, self.unquantized = kind, {}  # The second has what each DQ stands for.
 
     def held(self, x, low=-6.0, high=6.0):
         """An activation, quantized to this range."""
@@ -22,7 +24,9 @@ class Net(Model):
             return x
         dtype = np.uint8 if self.kind == U8 else np.uint16
         scale = (high - low) / np.iinfo(dtype).max
-        return self.qdq(x, scale, dtype(round(-low / scale)))
+        y = self.qdq(x, scale, dtype(round(-low / scale)))
+        self.unquantized[y] = x
+        return y
 
     def fed(self, *shape):
         return self.held(self.input(normal(*shape, seed=len(self.feed))))
@@ -34,13 +38,26 @@ class Net(Model):
             return w
         if axis is None:
             scale = float(np.abs(w).max()) / 120
-            return self.DequantizeLinear(
-                (np.rint(w / scale) + 125).astype("u1"), scale, np.uint8(125)
-            )
+            stored = (np.rint(w / scale) + 125).astype("u1")
+            y = self.DequantizeLinear(stored, scale, np.uint8(125))
+            self.unquantized[y] = w
+            return y
         others = tuple(i for i in range(w.ndim) if i != axis)
         scales = np.abs(w).max(others, keepdims=True) / np.float32(127)
         stored, zeros = np.rint(w / scales).astype("i1"), np.zeros(scales.size, "i1")
         return self.DequantizeLinear(stored, scales.ravel(), zeros, axis=axis)
+
+    def in_float(self):
+        """The outputs of the model that was quantized."""
+        proto = self.proto()
+        for node in proto.graph.node:
+            source = self.unquantized.get(node.output[0])
+            if isinstance(source, str):
+                node.CopyFrom(helper.make_node("Identity", [source], node.output[:]))
+            elif source is not None:
+                value = numpy_helper.from_array(source)
+                node.CopyFrom(helper.make_node("Constant", [], node.output[:], value=value))
+        return cpu_session(proto.SerializeToString()).run(None, self.feed)
 
     def number(self, value):
         return value if self.kind == FLOAT else self.held(self.constant(value), 0.0, value)
@@ -74,9 +91,10 @@ def cycles(session):
     return sum(event.value for event in provider_of(session).take_events() if event.type == 2006)
 
 
-def check_optimization(model, name, *, fires=True, cheaper=False):
+def check_optimization(model, name, *, fires=True, cheaper=False, against_float=False):
     """Assert whether the optimization changes the graph, and that it loses no accuracy.
 
+    One that changes where a quantized model rounds is judged `against_float`.
     Returns the ops with and without it.
     """
     options = {"soc_model": 52, "profiling_level": "basic"}
@@ -85,7 +103,8 @@ def check_optimization(model, name, *, fires=True, cheaper=False):
     assert (costs[0] != costs[1] or ops[0] != ops[1]) == fires
     if cheaper:
         assert costs[0] < costs[1]
-    results = reference(model), on.run(None, model.feed), off.run(None, model.feed)
+    expected = model.in_float() if against_float else reference(model)
+    results = expected, on.run(None, model.feed), off.run(None, model.feed)
     for want, got, before in zip(*results, strict=True):
         assert sqnr(want, got) > max(15, min(sqnr(want, before), 75) - 1)
     return ops

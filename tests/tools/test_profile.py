@@ -3,7 +3,7 @@ import itertools
 import json
 
 import pytest
-from support import check, normal
+from support import Model, check, normal
 
 import qnn_ep
 
@@ -86,3 +86,14 @@ def test_the_trace_and_the_csv_keep_names_as_text(mlp, tmp_path):
     assert '=cmd("1")#7,\x1b é' in [span["name"] for span in spans]
     assert all(a["ts"] + a["dur"] == b["ts"] for a, b in itertools.pairwise(spans))
     assert sum(span["dur"] for span in spans) == whole["dur"] > 0
+
+
+def test_the_estimate_is_shared_by_cost_and_not_by_size():
+    m = Model()
+    x = m.Relu(m.MatMul(m.input(normal(64, 512)), normal(512, 512, scale=0.05), name="wide"))
+    m.Softmax(m.TopK(m.Reshape(x, [4, -1]), [100], outputs=2, name="slow")[0])
+    result = qnn_ep.profile(m.bytes())
+    cycles = {node.name: node.estimated_cycles or 0 for node in result.nodes}
+    assert sum(cycles.values()) == pytest.approx(result.partitions[0].estimate.cycles, abs=10)
+    assert cycles["slow"] > 5 * cycles["wide"]
+    assert "estimating both sides of" in str(result)

@@ -18,7 +18,7 @@ from qnn_ep.ir.encodings import INT8, Grid, bias_constant, centred, real
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.tensor import FLOAT16, HALF_MAX, Array, Blocks, BlockScales, Encoding
 
-_MANY_WEIGHTS = 1 << 16  # Fewer are read in too few cycles to matter.
+MANY_WEIGHTS = 1 << 16  # Fewer are read in too few cycles to matter.
 _BLOCK_SIZES = (16, 32, 64)
 _LARGEST_MULTIPLE = 16  # In LPBQ, a block's scale is up to this many times its channel's.
 _FLOAT_BLOCKS_SINCE = (2, 36, 0)  # The API of SDK 2.47.
@@ -34,7 +34,7 @@ _FEW_ROWS = 64
 def low_bit_weights(b: Editor, node: Node) -> Outputs:
     """Keeps weights of 2, 4 or 8 bits small, with a scale for each channel or block."""
     x, w, *bias = node.inputs
-    if w.size < _MANY_WEIGHTS or not all(c.is_constant for c in (w, *bias)):
+    if w.size < MANY_WEIGHTS or not all(c.is_constant for c in (w, *bias)):
         return None
     if node.op is Op.Conv2d:
         small = _in_4_bits(w) if x.encoding else None

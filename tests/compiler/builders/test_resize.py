@@ -31,7 +31,8 @@ def test_nearest(backend, operands, transform, rounding):
     model = single(
         "Resize", *operands, coordinate_transformation_mode=transform, nearest_mode=rounding
     )
-    check(model, backend_type=backend, rtol=1e-6, atol=1e-4)
+    # HTP may flush what is subnormal in half precision, which is anything under 2^-14.
+    check(model, backend_type=backend, rtol=1e-6, atol=2.0**-14)
 
 
 @given(targets(ranks=(2, 2, 3)), st.sampled_from(TRANSFORMS), st.sampled_from([0, 0, 1]))

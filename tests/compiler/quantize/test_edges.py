@@ -140,6 +140,7 @@ def test_signed_tensors_are_converted_only_at_the_edges(dtype):
     y = m.x(4, 16)
     for op in ("Abs", "Neg"):
         y = m.qdq(m.node(op, y), *fit(np.array([-4, 4]), dtype))
+    # Each of the three ops may be a step off, and the last grid is finer than the others.
     assert qnn_ops(check_steps(m.finish(m.Abs(y)), 4)).count("Convert") == 2
 
 

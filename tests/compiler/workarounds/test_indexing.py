@@ -28,15 +28,8 @@ def frames():
     return single("Gather", normal(2, 16_000), starts + np.arange(400), axis=1)
 
 
-def vocabulary():
-    logits = normal(2, 128_256)
-    logits[:, [5, 65_536, 70_000, 128_255]] = [[9, 10, 11, 12], [12, 11, 10, 9]]
-    return logits
-
-
 FAULTS = [
     Fault("gather_by_matrix", frames(), is_unsafe=True),
-    Fault("long_top_k", single("TopK", vocabulary(), [4], outputs=2)),
     Fault("arg_extreme", single("ArgMax", 2**30 + indices(5, 4, 8).astype("i4"), axis=1)),
     Fault("arg_extreme", single("ArgMax", np.minimum(normal(2, 70000), 3), axis=1)),
     Fault("arg_extreme", single("ArgMin", np.round(np.abs(normal(300, 2))), axis=1)),
@@ -53,8 +46,6 @@ FAULTS = [
     Fault("long_running_sum", single("CumSum", np.abs(normal(5000)), 0)),
     Fault("long_running_sum", single("CumSum", integers(8, 64, bits=26), 1)),
     Fault("stepped_integers", single("Slice", integers(8, 4, 2), [0], [4], [0], [2])),
-    Fault("top_k_order", single("TopK", np.round(normal(8, 40)), [9], outputs=2)),
-    Fault("top_k_order", single("TopK", indices(3, 8, 40), [9], outputs=2), "cpu"),
 ]
 
 
