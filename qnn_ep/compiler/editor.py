@@ -86,10 +86,8 @@ class Editor(Emitter):
             return x
         amounts = [(before, after) if i == axis else (0, 0) for i in range(x.rank)]
         shape = [size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)]
-        zero = x.encoding.zero_points[0] if x.encoding else 0
-        return self.emit(
-            Op.Pad, x, shape=shape, scheme=0, pad_amount=amounts, pad_constant_value=zero
-        )
+        op = Op.QuantizedPad if x.encoding else Op.Pad
+        return self.emit(op, x, shape=shape, scheme=0, pad_amount=amounts, pad_constant_value=0)
 
     def permute(self, x: Tensor, perm: Sequence[int]) -> Tensor:
         """A transpose, merged with the one that made `x`."""

@@ -20,18 +20,16 @@ def test_a_batch_norm_of_rows():
 def test_a_layer_scale_and_an_offset_after_a_convolution(group):
     m = Net()
     y = m.conv(m.fed(2, 32, 12, 12), 32, 32 // group, 3, 3, group=group)
-    m.Add(m.Mul(y, normal(32, 1, 1)), normal(32, 1, 1, seed=1))
+    m.conv(m.Add(m.Mul(y, normal(32, 1, 1)), normal(32, 1, 1, seed=1)), 32, 32, 3, 3)
     on, _ = check_optimization(m, "fold_affine")
     assert not {"ElementWiseAdd", "ElementWiseMultiply"} & set(on)
 
 
-@pytest.mark.parametrize("gain", [1e-5, 1e6])
-def test_weights_that_would_leave_half_precision_are_left(gain):
+@pytest.mark.parametrize(("inputs", "weights", "gain"), [(1e3, 1e-2, 1e-3), (1e-3, 4, 3e4)])
+def test_weights_that_would_leave_half_precision_are_left(inputs, weights, gain):
     m = Net()
-    x = m.input(normal(8, 64) * np.float32(1e3 if gain < 1 else 1e-3))
-    m.Mul(
-        m.MatMul(x, normal(64, 32) * np.float32(1 if gain < 1 else 4)), gains(32) * min(gain, 3e4)
-    )
+    product = m.MatMul(m.input(normal(8, 64, scale=inputs)), normal(64, 32, scale=weights))
+    m.Mul(product, gains(32) * gain)
     assert "ElementWiseMultiply" in check_optimization(m, "fold_affine", fires=False)[0]
 
 

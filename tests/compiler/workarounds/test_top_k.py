@@ -7,11 +7,12 @@ from support.faults import Fault, each_fault
 def vocabulary():
     logits = normal(2, 128_256)
     logits[:, [5, 65_536, 70_000, 128_255]] = [[9, 10, 11, 12], [12, 11, 10, 9]]
+    logits[:, 100:60_000:1000] = 8  # The fifth place is a tie.
     return logits
 
 
 FAULTS = [
-    Fault("long_top_k", single("TopK", vocabulary(), [4], outputs=2)),
+    Fault("long_top_k", single("TopK", vocabulary(), [5], outputs=2)),
     Fault("top_k_order", single("TopK", np.round(normal(8, 40)), [9], outputs=2)),
     Fault(
         "top_k_order",
