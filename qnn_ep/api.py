@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
 from qnn_ep._util.files import check_readable, not_a_model_reason
-from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, InputError, OptionError
+from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, Error, InputError, OptionError
 
 if TYPE_CHECKING:
     import onnxruntime as ort
 
+    from qnn_ep.provider.outline import Outline
     from qnn_ep.provider.session import Session
 
 _REFUSALS_SHOWN = 5
@@ -62,19 +63,53 @@ def session(
 
     The keywords are provider options. The provider is added to `session_options`.
     """
-    import onnxruntime as ort
-
-    from qnn_ep.provider.watch import watching
-
     if not isinstance(model, bytes):
         check_readable(Path(model).expanduser(), "model")
     elif problem := not_a_model_reason(model):
         raise InputError(f"the model {problem}")
     register()
+    given = _as_text(options)
+    # What SessionOptions do to the graph cannot be read back from them.
+    if isinstance(model, bytes) or session_options is not None:
+        return _open(model, session_options, given)
+    return _open_file(os.path.expanduser(model), given)  # noqa: PTH111
+
+
+def _open_file(path: str, options: Mapping[str, str]) -> ort.InferenceSession:
+    """By its outline, if the cache has one."""
+    from qnn_ep.provider.outline import OutlineFile
+
+    kept = None
+    with suppress(Error):  # Opening the model will say what is wrong.
+        kept = OutlineFile.find(Path(path), options)
+    if kept and (outline := kept.read()):
+        with suppress(Error, OSError, ValueError, LookupError):  # The entry has to be rebuilt.
+            opened = _open(outline.model, None, options, outline)
+            # `set_providers` opens the model again, from these.
+            opened._model_path, opened._model_bytes = path, None
+            return opened
+    opened = _open(path, None, options)
+    provider = provider_of(opened)
+    if kept and len(provider.plans) == 1:
+        kept.write(provider.plans[0], provider.options, opened)
+    return opened
+
+
+def _open(
+    model: str | os.PathLike[str] | bytes,
+    session_options: ort.SessionOptions | None,
+    options: Mapping[str, str],
+    outline: Outline | None = None,
+) -> ort.InferenceSession:
+    import onnxruntime as ort
+
+    from qnn_ep.provider.config import split_long_values
+    from qnn_ep.provider.watch import watching
+
     session_options = session_options or ort.SessionOptions()
-    _add_provider(session_options, _as_text(options))
+    _add_provider(session_options, split_long_values(options))
     source = model if isinstance(model, bytes) else os.path.expanduser(model)  # noqa: PTH111
-    with watching() as watch:
+    with watching(outline) as watch:
         try:
             opened = ort.InferenceSession(source, session_options, enable_fallback=False)
         except Exception as error:
@@ -145,8 +180,6 @@ def provider_of(opened: ort.InferenceSession) -> Session:
 
 
 def _as_text(options: Mapping[str, object]) -> dict[str, str]:
-    from qnn_ep.provider.config import split_long_values
-
     def text(value: object) -> str:
         if isinstance(value, Mapping):
             return ",".join(f"{key}={text(item).replace(',', 'x')}" for key, item in value.items())
@@ -160,4 +193,4 @@ def _as_text(options: Mapping[str, object]) -> dict[str, str]:
             )
         return str(value)
 
-    return split_long_values({k: text(v) for k, v in options.items() if v is not None})
+    return {key: text(value) for key, value in options.items() if value is not None}

@@ -104,6 +104,15 @@ Converter find_converter(ElementType from, ElementType to) {
                               std::to_string(static_cast<int>(to)));
 }
 
+void mend_lowest_int32(ElementType type, void* data, size_t count) {
+  if (type != ElementType::kInt64) return;
+  constexpr int64_t kLowest = INT32_MIN, kUnsigned = -kLowest;
+  auto* bytes = static_cast<char*>(data);
+  for (char* at = bytes; at != bytes + count * sizeof kLowest; at += sizeof kLowest) {
+    if (std::memcmp(at, &kUnsigned, sizeof kLowest) == 0) std::memcpy(at, &kLowest, sizeof kLowest);
+  }
+}
+
 std::optional<std::string> find_beyond_int32(ElementType type, const void* data, size_t count) {
   switch (type) {
     case ElementType::kInt64:

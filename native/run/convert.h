@@ -31,6 +31,9 @@ using Converter = void (*)(const void* from, void* to, size_t count);
 // Between an integer type and int32, or between float64 and float32. Throws for other pairs.
 Converter find_converter(ElementType from, ElementType to);
 
+// HTP's Cast to int64 drops the sign of -2^31. No int32 is 2^31, so that can be put right.
+void mend_lowest_int32(ElementType type, void* data, size_t count);
+
 // Each describes the first offending value, if there is one.
 std::optional<std::string> find_beyond_int32(ElementType type, const void* data, size_t count);
 std::optional<std::string> find_saturated(ElementType type, const void* data, size_t count);

@@ -105,6 +105,7 @@ void Program::run(const std::vector<Argument>& arguments, const std::vector<void
   for (const Binding& binding : outputs_.bindings) {
     void* result = results[binding.port];
     if (binding.converter) binding.converter(binding.staging.data(), result, binding.count);
+    mend_lowest_int32(outputs_.ports[binding.port].type, result, binding.count);
     check_half_range(outputs_.ports[binding.port], result, binding.count);
   }
   if (!checks_.saturation) return;

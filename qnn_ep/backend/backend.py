@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from pickle import PickleBuffer
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from qnn_ep import _native
 from qnn_ep._util.resources import is_arm64
@@ -38,6 +38,9 @@ from qnn_ep.ir.graph import Graph
 from qnn_ep.ir.target import Target
 from qnn_ep.ir.tensor import Array
 from qnn_ep.options import Options
+
+if TYPE_CHECKING:
+    from qnn_ep.backend.worker import Job
 
 T = TypeVar("T")
 # HTP keeps one SoC for the whole process: that of the last device created.
@@ -135,10 +138,24 @@ class Backend:
         settings = configs.context_configs(self.options, self.target, shares_weights)
         return _native.Context(self.device, settings, None)
 
+    def finalize_job(self, graph: Graph, name: str) -> Job | None:
+        """None if there is no worker to finalize it."""
+        if not self._worker:
+            return None
+        from qnn_ep.backend.worker import Job
+
+        arguments = self._setup, name, configs.graph_configs(self.options, self.target)
+        return Job("finalize", arguments, lambda: graph_calls(graph))
+
     def compile(
-        self, graph: Graph, name: str, context: _native.Context | None = None
+        self,
+        graph: Graph,
+        name: str,
+        context: _native.Context | None = None,
+        started: Job | None = None,
     ) -> Executable:
         """By default a graph has a context of its own, so that a failed one can be thrown away."""
+        job = None if context else started or self.finalize_job(graph, name)
         if self.options.dump_json_qnn_graph:
             from qnn_ep.backend.json_graph import write_json
 
@@ -146,7 +163,7 @@ class Backend:
         ops = tuple(OpRecord(op_name(n, i), n.op.name, n.origin) for i, n in enumerate(graph.nodes))
         patience = patience_for(graph)
         try:
-            built = _retried(lambda: self._finalize(graph, name, context, patience))
+            built = _retried(lambda: self._finalize(graph, name, context, job, patience))
         except Refused as refusal:
             error, nodes = refusal.args
             raise BuildError(error, ops[nodes].origin if nodes < len(ops) else ()) from None
@@ -158,18 +175,19 @@ class Backend:
         return built
 
     def _finalize(
-        self, graph: Graph, name: str, context: _native.Context | None, patience: float
+        self,
+        graph: Graph,
+        name: str,
+        context: _native.Context | None,
+        job: Job | None,
+        patience: float,
     ) -> Executable:
-        settings = configs.graph_configs(self.options, self.target)
-        if self._worker and not context:
-            from qnn_ep.backend import worker
-
+        if job:
             # With a longer optimization, the backend may search for many times as long.
             effort = 1 + 3 * self.options.htp_graph_finalization_optimization_mode
             seconds = self.options.backend_timeout_seconds or patience * effort
-            arguments = self._setup, name, settings
             try:
-                binary = worker.ask("finalize", arguments, lambda: graph_calls(graph), seconds)
+                binary = job.result(seconds)
                 if not self.is_observed:
                     return self.load(binary, spill([binary], len(binary)))[name]
             except Refused:
@@ -177,6 +195,7 @@ class Backend:
                     raise
         context = context or self.new_context()
         level = profile.LEVELS[self.options.profiling_level]
+        settings = configs.graph_configs(self.options, self.target)
         native = _native.Graph(context, name, settings, level, False)
         tensors = build(native, graph_calls(graph))
         inputs, outputs = ({n: tensors[n] for n in edge} for edge in (graph.inputs, graph.outputs))
@@ -212,14 +231,14 @@ class Backend:
         built = variant.executable
         if not built or not self.runs_in_worker:
             return _retried(lambda: variant.bind(spec).run(inputs))
-        from qnn_ep.backend import worker
+        from qnn_ep.backend.worker import Job
 
         def stream() -> list[PickleBuffer]:
             return [PickleBuffer(built.read_binary()), *(PickleBuffer(x.data) for x in inputs)]
 
         seconds = self.options.backend_timeout_seconds or built.patience
-        arguments = self._setup, built.name, spec
-        return list(_retried(lambda: worker.ask("run", arguments, stream, seconds)))
+        job = Job("run", (self._setup, built.name, spec), stream)
+        return list(_retried(lambda: job.result(seconds)))
 
     @property
     def _setup(self) -> Setup:

@@ -32,7 +32,7 @@ _SENT_FROM_OUTSIDE = ("SIGHUP", "SIGINT", "SIGKILL", "SIGTERM", "SIGXCPU")
 _LAST_WORDS_BYTES = 2000
 
 _idle: list[_Worker] = []
-_turns = threading.Semaphore(os.cpu_count() or 1)
+_turns = threading.Semaphore(os.cpu_count() or 1)  # One for each worker that is busy.
 
 
 class _Ended(Exception):
@@ -66,19 +66,21 @@ class _Worker:
         self._replies.put(_Ended)
         self._process.wait()
 
-    def ask(self, request: object, stream: Iterable[object], seconds: float) -> Any:
+    def send(self, request: object, stream: Iterable[object]) -> None:
         pipe = self._process.stdin
         assert pipe
         try:
             self._reply(_START_SECONDS)
         except (_Ended, TimeoutError):
             raise _cannot_start(self._last_words()) from None
+        with suppress(BrokenPipeError):  # `result` finds out how it ended.
+            for part in ([request], stream, [None]):
+                for message in part:
+                    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
+            pipe.flush()
+
+    def result(self, seconds: float) -> Any:
         try:
-            with suppress(BrokenPipeError):  # How it ended is found out below.
-                for part in ([request], stream, [None]):
-                    for message in part:
-                        pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
-                pipe.flush()
             result, log = self._reply(seconds)
         except TimeoutError:
             raise BackendDied(f"the backend did not answer in {seconds:.0f} s", hung=True) from None
@@ -125,29 +127,72 @@ def _cannot_start(cause: object) -> OutsideFailure:
     )
 
 
-def ask(job: str, arguments: object, stream: Callable[[], Iterable[object]], seconds: float) -> Any:
-    """The result of a function of `worker_main.py`. Raises its exception, or `BackendDied`."""
-    with _turns:
+class Job:
+    """A call of a function of `worker_main.py`. `stream` makes what follows its arguments."""
+
+    def __init__(
+        self, function: str, arguments: object, stream: Callable[[], Iterable[object]]
+    ) -> None:
+        self._request, self._stream = (function, arguments), stream
+        self._worker: _Worker | None = None
+        self._has_turn = False
+
+    def start_early(self) -> None:
+        """If a core is free. Either `result` or `cancel` must follow."""
+        self._has_turn = _turns.acquire(blocking=False)
+        if self._has_turn:
+            try:
+                self._start()
+            except BackendError:  # `result` tries again, and reports it.
+                self.cancel()
+
+    def result(self, seconds: float) -> Any:
+        """Raises the function's exception, or `BackendDied`."""
+        self._has_turn = self._has_turn or _turns.acquire()
+        try:
+            result = self._wait(seconds)
+        finally:
+            self.cancel()
+        if isinstance(result, MemoryError):
+            raise OutsideFailure("the worker process ran out of memory")
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def cancel(self) -> None:
+        self._stop_worker()
+        if self._has_turn:
+            self._has_turn = False
+            _turns.release()
+
+    def _start(self) -> _Worker:
+        try:
+            self._worker = _idle.pop()
+        except IndexError:
+            self._worker = _Worker()
+        self._worker.send(self._request, self._stream())
+        return self._worker
+
+    def _wait(self, seconds: float) -> Any:
         while True:
             try:
-                worker = _idle.pop()
-            except IndexError:
-                worker = _Worker()
-            try:
-                result = worker.ask((job, arguments), stream(), seconds)
-                break
-            except BaseException as error:
-                worker.stop()
+                worker = self._worker or self._start()
+                result = worker.result(seconds)
+            except BackendError as error:
                 # A used worker may have left while idle, or been damaged by an earlier graph.
-                is_hang = isinstance(error, BackendDied) and error.hung
-                if is_hang or not (isinstance(error, BackendError) and worker.jobs_done):
+                is_used = self._worker and self._worker.jobs_done
+                if not is_used or (isinstance(error, BackendDied) and error.hung):
                     raise
-    _idle.append(worker)
-    if isinstance(result, MemoryError):
-        raise OutsideFailure("the worker process ran out of memory")
-    if isinstance(result, Exception):
-        raise result
-    return result
+                self._stop_worker()
+            else:
+                self._worker = None
+                _idle.append(worker)
+                return result
+
+    def _stop_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.stop()
 
 
 def stop_idle_workers() -> None:

@@ -34,7 +34,7 @@ from qnn_ep.errors import Error, InputError, QnnWarning
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceGraph
 from qnn_ep.provider.cache_limit import mark_used, tidy
-from qnn_ep.provider.fingerprint import file_state, fingerprint, package_state
+from qnn_ep.provider.fingerprint import builder_versions, digest, file_state, package_state
 
 _HEADER = "qnn_ep cache {:08x} {:016x} {:016x}\n"  # The checksum, the JSON's length, and the end.
 _HEADER_BYTES = len(_HEADER.format(0, 0, 0))
@@ -66,9 +66,7 @@ class Cache:
         path = self._folder / f"{self._key(graph, context)}.qnn"
         if os.path.exists(path):  # noqa: PTH110 - pathlib raises if the folder is closed to us.
             try:
-                plan = self._read(path, graph)
-                mark_used(path)
-                return _remembering(plan, path)
+                return self.stored(path, graph)
             except (Error, OSError, ValueError, LookupError, TypeError) as error:
                 logging.getLogger("qnn_ep").warning(
                     "rebuilding the cache entry %s: %s", path, error
@@ -83,18 +81,22 @@ class Cache:
             warnings.warn(f"cache_dir is not used: {error}", QnnWarning, stacklevel=2)
         return _remembering(plan, path)
 
+    def stored(self, entry: Path, graph: SourceGraph) -> Plan:
+        plan = self._read(entry, graph)
+        mark_used(entry)
+        return _remembering(plan, entry)
+
     def _key(self, graph: SourceGraph, context: object) -> str:
         backend = self._backend
-        builders = [(b.op, b.domain, b.since, b.quantized, b.version) for b in self._builders]
         packages = [Path(package.path) for package in backend.options.op_packages]
-        return fingerprint(
+        return digest(
             graph,
             package_state(),
             backend.library.native.build_id,
             backend.target,
             replace(backend.options, **_NOT_IN_KEY),
             [file_state(path) for path in packages if path.exists()],
-            builders,
+            builder_versions(self._builders),
             context,
         )
 
@@ -102,7 +104,7 @@ class Cache:
         read = mapper(path.open("rb"))
         data = read()
         header = bytes(data[:_HEADER_BYTES])
-        length, end = (int(field, 16) for field in header.split()[3:])
+        length, end = _lengths(header)
         if header != _HEADER.format(zlib.crc32(data[_HEADER_BYTES:end]), length, end).encode():
             raise ValueError("wrong checksum")
         verdicts = _read_verdicts(bytes(data[end:]))
@@ -151,11 +153,25 @@ class Cache:
         )
 
 
+def _lengths(header: bytes) -> tuple[int, int]:
+    """Of the JSON, and of all that comes before the verdicts."""
+    length, end = (int(field, 16) for field in header.split()[3:])
+    return length, end
+
+
+def passed_partitions(entry: Path) -> set[str]:
+    """The names of those whose first graph has passed its check."""
+    with entry.open("rb") as file:
+        file.seek(_lengths(file.read(_HEADER_BYTES))[1])
+        verdicts = _read_verdicts(file.read())
+    return {name for (name, number), v in verdicts.items() if number == 0 and isinstance(v, str)}
+
+
 def _remembering(plan: Plan, path: Path) -> Plan:
     for partition in plan.partitions:
         for number, variant in enumerate(partition.variants):
             variant.remember = partial(_append_verdict, path, partition.name, number)
-    return plan
+    return replace(plan, entry=path)
 
 
 def _verdict_line(text: bytes) -> bytes:

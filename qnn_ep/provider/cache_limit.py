@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_ENTRY = re.compile(r"[0-9a-f]{64}\.qnn")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(qnn|outline)")
 _PARTIAL = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]+\.partial")
 # A partial file that has not grown for this long was left by a process that died.
 _ABANDONED_SECONDS = 3600

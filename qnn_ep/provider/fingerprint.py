@@ -5,21 +5,27 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from qnn_ep import _native
+from qnn_ep.compiler.registry import Builder
 from qnn_ep.ir.source import SourceGraph
 
 
-def fingerprint(graph: SourceGraph, *settings: object) -> str:
-    """The `repr` of each setting must show all of it."""
-    digest = hashlib.sha256(ascii(settings).encode())
-    for chunk in _chunks(graph):
-        digest.update(chunk)
-    return digest.hexdigest()
+def digest(*items: object) -> str:
+    """Of graphs with their weights, and of settings whose `repr` shows all of them."""
+    hasher = hashlib.sha256()
+    for item in items:
+        for chunk in _chunks(item):
+            hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def builder_versions(builders: Iterable[Builder]) -> list[tuple[object, ...]]:
+    return [(b.op, b.domain, b.since, b.quantized, b.version) for b in builders]
 
 
 @functools.cache

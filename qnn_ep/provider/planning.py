@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from qnn_ep.compiler.partition.grouping import Settings
     from qnn_ep.compiler.partition.planner import Planner
     from qnn_ep.provider.context_reader import ContextReader
+    from qnn_ep.provider.outline import Outline
 
 _NAMES_SHOWN = 8
 
@@ -40,6 +41,15 @@ class Planning:
         if self._config.shares_contexts and self._config.writes_context:
             graph = graph.with_own_data()  # It is compiled again, later, into the shared context.
         plan = self.cached(graph, "graph", lambda: self._planner.plan(graph, self._failed))
+        self._warn_of(plan)
+        _warn_of_other_forms(plan)
+        return plan
+
+    def plan_outlined(self, outline: Outline) -> Plan:
+        from qnn_ep.provider.cache import Cache
+
+        cache = Cache(outline.entry.parent, self._backend, self._user_builders)
+        plan = cache.stored(outline.entry, outline.graph)
         self._warn_of(plan)
         _warn_of_other_forms(plan)
         return plan

@@ -15,7 +15,7 @@ from qnn_ep.backend.power import Power
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal
 from qnn_ep.compiler.partition.remedies import Repair, warn_of_unmatched
 from qnn_ep.errors import InputError
-from qnn_ep.ir.source import SourceNode, Value, read_graph
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value, read_graph
 from qnn_ep.options import Options, parse_options, parse_value
 from qnn_ep.provider import events, run_options
 from qnn_ep.provider.config import SessionConfig
@@ -30,6 +30,7 @@ from qnn_ep.saver import recording
 
 if TYPE_CHECKING:
     from qnn_ep.provider.context_writer import ContextNode, ContextWriter
+    from qnn_ep.provider.outline import Outline
 
 _ids = itertools.count(1)
 
@@ -46,10 +47,10 @@ def _read_options(config: SessionConfig) -> Options:
 
 
 class Session:
-    def __init__(self, config: SessionConfig) -> None:
+    def __init__(self, config: SessionConfig, outline: Outline | None = None) -> None:
         _native.refuse_forked_child()  # Before any lock that was held at the fork.
         self.id, self.config, self.options = next(_ids), config, _read_options(config)
-        self.monitor = _native.Monitor()
+        self.monitor, self.outline = _native.Monitor(), outline
         self.connection = Connection(self.options, config.options)
         # Kept apart, since `state` may be asked on one thread while another closes the session.
         backend = self.connection.backend
@@ -77,6 +78,8 @@ class Session:
     ) -> list[tuple[list[int], bool]]:
         """The positions of each partition's nodes, and whether it needs its constants later."""
         graph = read_graph(raw_graph)
+        if self.outline:
+            return self._claim_outlined(graph, self.outline)
         constants = (v.name for v in graph.values.values() if v.is_constant)
         names = [name.encode(errors="surrogateescape") for name in constants]
         graph.replaced = frozenset(find_replaced(names))
@@ -96,6 +99,14 @@ class Session:
             self._finish_graph()
         position = {node: index for index, node in enumerate(graph.nodes)}
         return [([position[node] for node in p.nodes], p.is_dynamic) for p in plan.partitions]
+
+    def _claim_outlined(self, graph: SourceGraph, outline: Outline) -> list[tuple[list[int], bool]]:
+        plan = self._planning.plan_outlined(outline)
+        if any(map(self._will_be_checked, plan.partitions)):
+            raise InputError("the cache entry has changed, and its check needs the weights")
+        self.plans.append(plan)
+        stand_ins = (graph.producers[partition.outputs[0]] for partition in plan.partitions)
+        return [([graph.nodes.index(node)], False) for node in stand_ins]
 
     def _will_be_checked(self, partition: Partition) -> bool:
         mode = self._planning.verify_mode(partition)

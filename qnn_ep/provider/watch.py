@@ -10,14 +10,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from qnn_ep.errors import QnnWarning
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.session import Session
 
+if TYPE_CHECKING:
+    from qnn_ep.provider.outline import Outline
+
 
 @dataclass
 class Watch:
+    outline: Outline | None = None  # If ONNX Runtime is opening that, and not the model.
     sessions: list[Session] = field(default_factory=list)
     error: BaseException | None = None
 
@@ -26,9 +31,9 @@ _thread = threading.local()
 
 
 @contextmanager
-def watching() -> Iterator[Watch]:
+def watching(outline: Outline | None = None) -> Iterator[Watch]:
     """ONNX Runtime calls the provider on the thread that opens the session."""
-    outer, _thread.watch = _current(), Watch()
+    outer, _thread.watch = _current(), Watch(outline)
     try:
         yield _thread.watch
     finally:
@@ -43,7 +48,7 @@ def open_session(entries: Mapping[str, str]) -> Session:
     """native/plugin/provider.cpp calls this for each session."""
     watch = _current()
     try:
-        session = Session(SessionConfig(entries))
+        session = Session(SessionConfig(entries), watch.outline if watch else None)
     except Exception as error:
         if not watch:  # Given `providers=[...]`, ONNX Runtime goes on without us.
             warnings.warn(f"qnn_ep cannot run this session: {error}", QnnWarning, stacklevel=2)

@@ -260,6 +260,13 @@ def _default_destination() -> Destination | None:
     return _current_block() or _by_folder.get(folder)
 
 
+def is_on() -> bool:
+    """Whether a session created now is recorded without asking for it."""
+    with lock:
+        current = _current_block()
+    return bool(current or variable_mode() != "off" or os.environ.get("QNN_EP_RECORD_DIR"))
+
+
 def computes() -> bool:
     """Whether a session created now gives real outputs."""
     with lock:

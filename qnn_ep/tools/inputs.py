@@ -13,9 +13,9 @@ import numpy as np
 from qnn_ep._util.files import check_readable
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import InputError
+from qnn_ep.ir.messages import data_locations
 from qnn_ep.ir.source import DTYPES
 from qnn_ep.ir.tensor import Array, DType
-from qnn_ep.tools.model_files import data_locations
 
 _ORT_TYPE_NAMES = {"float": "float32", "double": "float64"}
 # Keys that say only which input an array is for, by position.
@@ -67,7 +67,7 @@ def read_outline(model: Path | bytes) -> tuple[list[InputSpec], bool]:
         for info in proto.graph.input
         if info.name not in constants
     ]
-    return specs, bool(data_locations(proto))
+    return specs, any(data_locations(proto))
 
 
 def sizes_option(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qnn_ep.ir.messages import data_locations
 from qnn_ep.options import PATH, parse_value
 
 if TYPE_CHECKING:
@@ -48,14 +49,6 @@ def _companions(path: Path) -> Iterator[Path]:
     yield from (folder / name for folder in (path.parent, path.resolve().parent) for name in names)
 
 
-def data_locations(model: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
-    """The entries that name a file of external data, in all of the model's graphs."""
-    from onnx.external_data_helper import _get_all_tensors
-
-    entries = (entry for tensor in _get_all_tensors(model) for entry in tensor.external_data)
-    return [entry for entry in entries if entry.key == "location"]
-
-
 def follow_links(model: onnx.ModelProto, path: Path) -> Path:
     """The folder of the model's external data, for when it is loaded from bytes.
 
@@ -63,7 +56,7 @@ def follow_links(model: onnx.ModelProto, path: Path) -> Path:
     bytes, ONNX Runtime follows no such link, so the model is changed to name the real files.
     """
     folder, real = path.absolute().parent, path.resolve().parent
-    entries = data_locations(model)
+    entries = list(data_locations(model))
     targets = {name: (folder / name).resolve() for name in {entry.value for entry in entries}}
     if not path.is_symlink() or not all(each.is_relative_to(real) for each in targets.values()):
         return folder

@@ -51,6 +51,10 @@ def test_an_integer_result_that_is_truly_at_the_limit_is_right(limit):
     assert_outputs(check(m), m.feed, reference(m))
 
 
+def test_the_lowest_int32_keeps_its_sign_in_int64():
+    check(single("Cast", np.array([-(2**31), 1 - 2**31, 5], "i4"), to=7), verify="off")
+
+
 @pytest.mark.parametrize("op", ["Gather", "GatherElements"])
 def test_an_index_out_of_range_is_an_error_in_a_checked_run(op):
     m = single(op, X, np.full((1, 8), 4), inputs=2)

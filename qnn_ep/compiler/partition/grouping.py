@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +15,7 @@ from qnn_ep._util import progress
 from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.executable import BuildError
 from qnn_ep.backend.status import BackendDied
+from qnn_ep.backend.worker import Job
 from qnn_ep.compiler.partition.assemble import join, make_variant, unportable_values
 from qnn_ep.compiler.partition.cost import not_worth_crossing
 from qnn_ep.compiler.partition.lowering import Lowered, Lowering
@@ -25,6 +28,8 @@ from qnn_ep.compiler.registry import Builder
 from qnn_ep.errors import InputError, Unsupported
 from qnn_ep.ir.graph import Graph
 from qnn_ep.options import Options
+
+_IN_PARALLEL = min(os.cpu_count() or 1, 4)  # Each worker holds a graph's weights several times.
 
 
 @dataclass(eq=False)
@@ -40,6 +45,16 @@ class Settings:
     on_fault: Callable[[Graph, str], None] | None = None
 
 
+@dataclass(eq=False)
+class _Draft:
+    """A partition that is yet to be compiled."""
+
+    group: tuple[Lowered, ...]
+    partition: Partition
+    prepared: Graph | None = None
+    job: Job | None = None  # It is finalizing `prepared`.
+
+
 class Grouping:
     def __init__(self, settings: Settings, lowering: Lowering) -> None:
         self._settings, self._lowering, self._graph = settings, lowering, lowering.graph
@@ -51,17 +66,18 @@ class Grouping:
         while True:
             groups = [tuple(group) for group in self._groups()]
             done = {group: done[group] for group in groups if group in done}
-            for number, group in enumerate(groups, 1):
-                if len(groups) > 1:
-                    progress.advance(f"partition {number} of {len(groups)}")
-                if group not in done and (partition := self._partition(group)):
-                    done[group] = partition
+            with ExitStack() as jobs:
+                for draft in self._drafts([g for g in groups if g not in done], jobs):
+                    if len(groups) > 1:
+                        progress.advance(f"partition {len(done) + 1} of {len(groups)}")
+                    if partition := self._partition(draft):
+                        done[draft.group] = partition
             if len(done) == len(groups):
                 return [done[group] for group in groups]
 
     def whole(self) -> tuple[Partition, ...]:
         while not self._lowering.refusals:
-            if partition := self._partition(self._lowering.lowered):
+            if partition := self._partition(self._draft(self._lowering.lowered)):
                 return (partition,)
         return ()
 
@@ -92,8 +108,24 @@ class Grouping:
         has_crossings = any(not refusal.is_offload for refusal in self._lowering.refusals.values())
         return has_crossings or self._graph.is_subgraph
 
-    def _partition(self, group: Sequence[Lowered]) -> Partition | None:
-        """None if some units had to be withdrawn."""
+    def _drafts(self, groups: Sequence[Sequence[Lowered]], jobs: ExitStack) -> Iterator[_Draft]:
+        """In order. Workers are finalizing the next ones meanwhile."""
+        settings, ahead = self._settings, deque[_Draft]()
+        for draft in map(self._draft, groups):
+            if len(groups) > 1 and not draft.partition.is_dynamic:
+                with suppress(BuildError):  # It comes again when the draft's turn has come.
+                    draft.prepared = self._prepare(draft.group, settings.options)
+                if draft.prepared and draft.prepared.outputs:
+                    draft.job = settings.backend.finalize_job(draft.prepared, draft.partition.name)
+                if draft.job:
+                    jobs.callback(draft.job.cancel)
+                    draft.job.start_early()
+            ahead.append(draft)
+            if len(ahead) == _IN_PARALLEL:
+                yield ahead.popleft()
+        yield from ahead
+
+    def _draft(self, group: Sequence[Lowered]) -> _Draft:
         joined = join(self._graph, group)
         units = tuple(item.unit.members for item in group)
         partition = Partition(
@@ -107,20 +139,25 @@ class Grouping:
             derived = probe.derived if probe else ()
             keyed = {n for n, x in joined.inputs.items() if x.is_constant and n in derived}
             keyed.update(name for item in group for name in item.guessed)
-            return replace(partition, is_dynamic=True, keyed=frozenset(keyed))
+            partition = replace(partition, is_dynamic=True, keyed=frozenset(keyed))
+        return _Draft(tuple(group), partition)
 
+    def _partition(self, draft: _Draft) -> Partition | None:
+        """None if some units had to be withdrawn."""
+        if draft.partition.is_dynamic:
+            return draft.partition
         options = self._settings.options
         plain = replace(options, rewrites=("-all",))
         try:
             try:
-                return self._compiled(partition, group, options)
+                return self._compiled(draft, options)
             except BuildError as error:
                 self._lowering.is_provisional |= _is_hang(error)
                 if not chosen_optimizations(options):
                     raise
-                return self._compiled(partition, group, plain, retried=str(error))
+                return self._compiled(_Draft(draft.group, draft.partition), plain, str(error))
         except BuildError as error:
-            self._deal_with(group, error, plain)
+            self._deal_with(draft.group, error, plain)
             return None
 
     def _deal_with(self, group: Sequence[Lowered], error: BuildError, options: Options) -> None:
@@ -152,29 +189,31 @@ class Grouping:
     def _report(self, culprits: Sequence[Lowered], options: Options) -> None:
         assert self._settings.on_fault
         with suppress(BuildError):  # Our own rules have turned it down, and not the backend.
-            graph = prepare(join(self._graph, culprits), self._lowering.rewriter, options)
+            graph = self._prepare(culprits, options)
             self._settings.on_fault(graph, culprits[-1].unit.root.label)
 
-    def _compiled(
-        self, partition: Partition, group: Sequence[Lowered], options: Options, retried: str = ""
-    ) -> Partition | None:
-        settings, joined = self._settings, join(self._graph, group)
-        prepared = prepare(joined, self._lowering.rewriter, options)
+    def _prepare(self, units: Sequence[Lowered], options: Options) -> Graph:
+        return prepare(join(self._graph, units), self._lowering.rewriter, options)
+
+    def _compiled(self, draft: _Draft, options: Options, retried: str = "") -> Partition | None:
+        settings, group, partition = self._settings, draft.group, draft.partition
+        joined, prepared = join(self._graph, group), draft.prepared or self._prepare(group, options)
         if settings.portable and (names := unportable_values(joined, prepared)):
+            if draft.job:
+                draft.job.cancel()
             edge = [i for i in group if not names.isdisjoint({*i.graph.inputs, *i.graph.outputs})]
             reason = f"a compiled model cannot have '{min(names)}' at the edge of a QNN graph"
             self._lowering.withdraw(dict.fromkeys(edge, reason), RefusedAt.TYPE)
             return None
-        variant = make_variant(
-            self._graph, joined, prepared, lambda g: settings.backend.compile(g, partition.name)
-        )
+        compile = partial(settings.backend.compile, name=partition.name, started=draft.job)
+        variant = make_variant(self._graph, joined, prepared, compile)
         kept = prepared if settings.keeps_graphs else None
         variant = replace(variant, unoptimized_because=retried, graph=kept)
         return replace(partition, variants=(variant,))
 
     def _attempt(self, units: Sequence[Lowered], options: Options) -> BuildError | None:
         try:
-            prepared = prepare(join(self._graph, units), self._lowering.rewriter, options)
+            prepared = self._prepare(units, options)
             if prepared.outputs:
                 self._settings.backend.compile(prepared, "search")
         except BuildError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from pathlib import Path
 
 import numpy as np
 
@@ -119,6 +120,7 @@ class Plan:
     repairs: tuple[Repair, ...] = ()  # For nodes that crashed the backend's compiler.
     # It follows from a hang or a time limit, which may be the machine's doing. It is not cached.
     is_provisional: bool = False
+    entry: Path | None = None  # Where the cache has it.
 
     def without_variants(self) -> Plan:
         """The same decisions, holding nothing of the backend's."""

@@ -9,7 +9,7 @@ import numpy as np
 from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.calc import Calc
-from qnn_ep.compiler.workarounds.barriers import MAY_VANISH
+from qnn_ep.compiler.workarounds.barriers import MAY_VANISH, behind_barriers, made_by
 from qnn_ep.ir.chips import TILE_DEPTH
 from qnn_ep.ir.graph import Graph, Node, is_unquantized, on_floats
 from qnn_ep.ir.ops import CONTRACTIONS, HARD_SIGMOID
@@ -23,8 +23,6 @@ _EXP_RANGE = (-20, 12)
 _SAFE_EXPONENT = 5
 # What HTP may run on its matrix unit, which then applies an activation from a coarse table.
 _ON_MATRIX_UNIT = (*CONTRACTIONS, Op.Batchnorm, Op.ElementWiseAdd, Op.ElementWiseSubtract)
-# Tanh and Sigmoid are flat beyond this.
-_SATURATED = 20
 # Kept apart, the Swish after each convolution of a network costs half as many cycles again.
 _LARGE_SWISH = 1 << 14
 
@@ -136,13 +134,18 @@ def _times_a_scalar(graph: Graph) -> set[Tensor]:
 
 
 @rule(
-    Op.Sigmoid, Op.Tanh, stage=FINAL, when=on_htp, where=on_floats,
+    Op.Sigmoid, Op.Tanh, Op.ElementWiseMultiply, stage=FINAL, when=on_htp, where=on_floats,
     fault="Straight after a convolution, a MatMul or a sum, Tanh is off by up to 0.008 and Sigmoid "
     "by 0.004. In a large `x * Sigmoid(x)` this is accepted, for speed.",
 )  # fmt: skip
 def fused_activation(b: Editor, node: Node) -> Outputs:
-    """A clip that changes nothing keeps the two apart."""
     x, y = node.inputs[0], node.output
+    if node.op is Op.ElementWiseMultiply:
+        # If both factors are behind one barrier, HTP still runs a Swish as one op.
+        gates = (made_by(b, factor, Op.Sigmoid) for factor in node.inputs[::-1])
+        parted = (b.barriers.get(factor) for factor in node.inputs)
+        pairs = enumerate(zip(gates, parted, strict=True))
+        return behind_barriers(b, node, [i for i, (g, z) in pairs if g and g.inputs[0] is z])
     if not _comes_from_matrix_unit(b, x):
         return None
     is_swish = node.op is Op.Sigmoid and any(
@@ -150,7 +153,7 @@ def fused_activation(b: Editor, node: Node) -> Outputs:
     )
     if is_swish and y.size >= _LARGE_SWISH:
         return None
-    return b.reemit(node, [Calc(b).clip(x, -_SATURATED, _SATURATED)])
+    return behind_barriers(b, node)
 
 
 def _comes_from_matrix_unit(b: Editor, x: Tensor) -> bool:

@@ -15,6 +15,7 @@ from qnn_ep.ir.tensor import INT32, Array
 
 _LONGEST_AXIS = 2**15 - 1  # An index has 15 bits, and a key of `_chosen` has 16.
 _EXACT_IN_HALF = 2048
+_VECTOR = 64  # Elements of 16 bits.
 # Comparing each element with each other takes this much memory.
 _MOST_PAIRS, _MOST_INTEGER_PAIRS = 1 << 24, 1 << 22
 
@@ -62,6 +63,23 @@ def top_k_order(b: Editor, node: Node) -> Sequence[Tensor]:
         chosen = _chosen(c, x, b.slice(values, 1, k - 1, k), k, largest)
         order = _sorted_by(c, _picked(b, x, chosen), chosen, largest)
     return values, b.cast(order, node.outputs[1].dtype)
+
+
+@rule(
+    Op.UnorderedTopK, when=on_htp, where=lambda node: node.output.encoding,
+    fault="A quantized TopK of more than 64 elements is wrong after the first row, if 64 divides "
+    "the rows' length.",
+)  # fmt: skip
+def aligned_top_k(b: Editor, node: Node) -> Outputs:
+    """Each row starts with one more element, which is never better than another."""
+    x, (values, indices) = node.inputs[0], node.outputs
+    if x.shape[0] == 1 or x.shape[1] % _VECTOR or node.params["k"] <= _VECTOR:
+        return None
+    limits, shape = np.iinfo(x.dtype), (x.shape[0], 1)
+    worst = np.full(shape, limits.min if node.params["largest"] else limits.max, x.dtype)
+    longer = b.concat([Tensor(shape, x.dtype, x.encoding, worst), x], 1)
+    found, places = b.emit_into(node.op, [longer], [values.like(), indices.like()], **node.params)
+    return found, Calc(b).sub(places, 1)
 
 
 def _unordered(b: Emitter, x: Tensor, k: int, largest: bool, like: Tensor) -> Sequence[Tensor]:

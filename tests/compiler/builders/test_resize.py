@@ -23,6 +23,8 @@ def targets(draw, ranks=(2,)):
     scales = np.array([1, 1, *(draw(factors) for _ in sizes)], np.float32)
     shape = (scales * x.shape).astype(np.int64)
     assume(tuple(shape) != x.shape)
+    # ONNX Runtime infers 12 for 10 times 1.3, and computes 13. That has a test of its own.
+    assume(np.array_equal(shape, (scales * np.float32(x.shape)).astype(np.int64)))
     return (x, None, scales) if draw(st.booleans()) else (x, None, None, shape)
 
 
@@ -33,6 +35,10 @@ def test_nearest(backend, operands, transform, rounding):
     )
     # HTP may flush what is subnormal in half precision, which is anything under 2^-14.
     check(model, backend_type=backend, rtol=1e-6, atol=2.0**-14)
+
+
+def test_a_size_that_onnx_runtime_infers_wrongly_is_declined():
+    check_declined(single("Resize", normal(1, 1, 4, 10), None, np.float32([1, 1, 1, 1.3])), "13")
 
 
 @given(targets(ranks=(2, 2, 3)), st.sampled_from(TRANSFORMS), st.sampled_from([0, 0, 1]))

@@ -13,6 +13,7 @@ def vocabulary():
 
 FAULTS = [
     Fault("long_top_k", single("TopK", vocabulary(), [5], outputs=2)),
+    Fault("aligned_top_k", single("TopK", normal(3, 2048), [65], outputs=2), is_unsafe=True),
     Fault("top_k_order", single("TopK", np.round(normal(8, 40)), [9], outputs=2)),
     Fault(
         "top_k_order",
@@ -28,17 +29,20 @@ def test_the_workaround_is_needed_and_works(fault, tmp_path):
 
 
 @pytest.mark.parametrize("largest", [0, 1])
-@pytest.mark.parametrize(("rows", "size", "k"), [(3, 189, 10), (1, 8400, 300), (2, 32_768, 50)])
+@pytest.mark.parametrize(
+    ("rows", "size", "k"), [(3, 189, 10), (1, 8400, 300), (4, 8192, 100), (2, 32_768, 50)]
+)
 def test_ties_come_in_order_at_real_sizes(rows, size, k, largest):
     check(single("TopK", np.round(normal(rows, size) * 4), [k], outputs=2, largest=largest))
 
 
 @pytest.mark.parametrize("zero", [np.uint8(128), np.uint16(32768)])
 @pytest.mark.parametrize("soc", [60, 62])
-def test_quantized_ties(zero, soc):
+@pytest.mark.parametrize(("size", "k"), [(300, 20), (2048, 130)])
+def test_quantized_ties(zero, soc, size, k):
     m = Model()
     x = m.DequantizeLinear(
-        m.input((np.round(normal(4, 300) * 3) + zero).astype(zero.dtype)), 0.5, zero
+        m.input((np.round(normal(4, size) * 3) + zero).astype(zero.dtype)), 0.5, zero
     )
-    values, positions = m.TopK(x, [20], outputs=2)
+    values, positions = m.TopK(x, [k], outputs=2)
     check(m.output(m.QuantizeLinear(values, 0.5, zero), positions), soc_model=soc)
