@@ -29,3 +29,9 @@ def test_the_fuzzer_finds_and_shrinks_a_fault_that_the_check_would_repair(tmp_pa
     assert (found.returncode, "1 wrong" in found.stdout) == (1, True), found.stdout + found.stderr
     (case,) = tmp_path.glob("*/model.onnx")
     assert len(onnx.load(case).graph.node) <= 3
+
+
+def test_a_sweep_shows_where_a_form_stops_winning():
+    rows = run("sweeps.py", "shuffle_channels").stdout.splitlines()
+    ratios = [float(cell) for cell in next(row for row in rows if "SoC 52" in row).split()[2:]]
+    assert ratios[0] < 1 < ratios[-1]

@@ -26,15 +26,16 @@ from qnn_ep.compiler.optimize import (
     attention,
     columns,
     constant_arithmetic,
-    operands,
     phases,
     rows,
     tables,
 )
 from qnn_ep.compiler.optimize.cleanup import clean_up
+from qnn_ep.compiler.optimize.grouped_queries import grouped_queries
 from qnn_ep.compiler.optimize.half import half_weights
 from qnn_ep.compiler.optimize.layout import optimize_layout
 from qnn_ep.compiler.optimize.low_bit import low_bit_weights
+from qnn_ep.compiler.optimize.narrow_attention import narrow_attention
 from qnn_ep.compiler.optimize.norms import group_norms, quantized_rms_norms
 from qnn_ep.compiler.partition.probe import shape_derived
 from qnn_ep.compiler.partition.remedies import Remedy
@@ -114,8 +115,8 @@ OPTIMIZATIONS = (
     # These go by the model's own order of axes, which the layout pass changes.
     group_norms,
     quantized_rms_norms,
-    operands.narrow_attention,
-    operands.grouped_queries,
+    narrow_attention,
+    grouped_queries,
     optimize_layout,
     low_bit_weights,  # Before the others compute with the expanded weights.
     # Fewer nodes first, so that the patterns further down find their ops side by side.

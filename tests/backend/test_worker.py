@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from support import Model, check, command, normal, open_session, python
 
 import qnn_ep
 from qnn_ep.api import provider_of
+from qnn_ep.backend import worker
 from qnn_ep.backend.discovery import find_backend
 
 TESTS = Path(__file__).parents[1]
+APART = {"cpu_nodes": "Neg", "allow_cpu": True, "keep_small_partitions": True}
 
 
 @pytest.fixture(scope="module")
@@ -185,3 +188,30 @@ def test_the_switch_keeps_everything_in_this_process(monkeypatch):
     assert [p.check for p in provider_of(session).state().partitions] == ["passed"]
     with pytest.raises(qnn_ep.BackendError, match=r"cannot start a worker.*worker_process=0"):
         open_session(model())
+
+
+def in_three_partitions():
+    m = Model()
+    x = m.input(normal(4, 32))
+    for op, name in (("Tanh", "first"), ("Sin", "bad"), ("Tanh", "last")):
+        x = m.Neg(m.node(op, m.MatMul(x, normal(32, 32, scale=0.2)), name=name))
+    return m
+
+
+def test_partitions_are_finalized_side_by_side(monkeypatch):
+    worker.stop_idle_workers()
+    steps, send, result = [], worker._Worker.send, worker._Worker.result
+    monkeypatch.setattr(worker._Worker, "send", lambda *a: steps.append("send") or send(*a))
+    monkeypatch.setattr(worker._Worker, "result", lambda *a: steps.append("wait") or result(*a))
+    monkeypatch.setattr(worker, "_turns", threading.Semaphore(2))
+    monkeypatch.setattr("qnn_ep.compiler.partition.grouping._IN_PARALLEL", 2)
+    check(in_three_partitions(), **APART)
+    assert steps[:6] == ["send", "send", "wait", "send", "wait", "wait"]
+
+
+def test_a_crash_in_one_partition_leaves_the_others(library, plan):
+    plan.write_text("finalize segv Sin")
+    with pytest.warns(qnn_ep.QnnWarning, match="'bad'.*the backend crashed"):
+        session = check(in_three_partitions(), backend_path=library, **APART)
+    assert "bad" in cpu_nodes(session)
+    assert not {"first", "last"} & set(cpu_nodes(session))

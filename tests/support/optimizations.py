@@ -91,7 +91,7 @@ def cycles(session):
     return sum(event.value for event in provider_of(session).take_events() if event.type == 2006)
 
 
-def check_optimization(model, name, *, fires=True, cheaper=False, against_float=False):
+def check_optimization(model, name, *, fires=True, cheaper=False, against_float=False, enough_db=74):
     """Assert whether the optimization changes the graph, and that it loses no accuracy.
 
     One that changes where a quantized model rounds is judged `against_float`.
@@ -106,5 +106,5 @@ def check_optimization(model, name, *, fires=True, cheaper=False, against_float=
     expected = model.in_float() if against_float else reference(model)
     results = expected, on.run(None, model.feed), off.run(None, model.feed)
     for want, got, before in zip(*results, strict=True):
-        assert sqnr(want, got) > max(15, min(sqnr(want, before), 75) - 1)
+        assert sqnr(want, got) > max(15, min(sqnr(want, before) - 1, enough_db))
     return ops

@@ -14,7 +14,7 @@ from qnn_ep.ir.ops import Layout
 
 # Outside these bounds the compiler's cycle estimate shows no gain.
 _SLOW_8_BIT_WIDTHS, _WIDEST_BATCH = range(64, 256), 192
-_TOKENS, _LEAST_8_BIT_TOKENS = range(64, 1025), 128
+_TOKENS, _LEAST_8_BIT_TOKENS = range(64, 2049), 128
 _MOST_HEADS = 32  # Each head adds its own nodes, and so to the time to compile.
 _LONGEST_CHAIN = 10  # Scaling, masks and their conversions take fewer nodes.
 _BY_TOKEN = (0, 2, 1, 3)  # Swaps heads and tokens.
@@ -94,7 +94,7 @@ def wide_softmax(b: Editor, node: Node) -> Outputs:
 
 @rule(
     Op.MatMul, stage=OPTIMIZE, tuned=True,
-    condition="Batch 1, 64 to 1,024 queries (from 128 in 8 bits), and up to 32 heads whose size "
+    condition="Batch 1, 64 to 2,048 queries (from 128 in 8 bits), and up to 32 heads whose size "
     "is a multiple of 32.",
 )  # fmt: skip
 def split_heads(b: Editor, mix: Node) -> Outputs:

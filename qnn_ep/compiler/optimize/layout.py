@@ -14,11 +14,13 @@ from qnn_ep.compiler.rewriter import Rewriter
 from qnn_ep.compiler.rule import graph_pass
 from qnn_ep.compiler.stand_ins import StandInWalk
 from qnn_ep.compiler.toolkit import Op
+from qnn_ep.ir.chips import TILE_HEIGHT
 from qnn_ep.ir.graph import Graph, Node, is_move
 from qnn_ep.ir.ops import Layout
 from qnn_ep.ir.tensor import MAX_RANK, Shape, Tensor
 
 Perm: TypeAlias = tuple[int, ...]
+_HEADS_AND_TOKENS = (0, 2, 1, 3)
 _ONE_ENTRY_PER_AXIS = ("pad_amount", "ranges", "multiples")
 
 
@@ -59,6 +61,11 @@ def _keeps_order(shape: Shape, perm: Perm) -> bool:
     """Whether the transpose moves only axes of size 1."""
     order = [axis for axis in perm if shape[axis] != 1]
     return order == sorted(order)
+
+
+def _wastes_tiles(pending: _Pending, x: Tensor) -> bool:
+    """With a few heads in place of many tokens as its width, an op fills little of HTP's tiles."""
+    return pending.perm == _HEADS_AND_TOKENS and pending.base.width < TILE_HEIGHT <= x.width
 
 
 def _moved_params(params: Mapping[str, Any], perm: Perm) -> dict[str, Any]:
@@ -149,6 +156,8 @@ class _Layouts(StandInWalk[_Pending]):
         if not self._saves_a_transpose(leader) and any(rivals):
             return None
         perm = self.stand_in(leader).perm
+        if _wastes_tiles(self.stand_in(leader), leader):
+            return None
         inverse = _inverse(perm)
         inputs = [self._in_layout(x, inverse) for x in node.inputs]
         outputs = [y.like(_permuted(y.shape, inverse)) for y in node.outputs]

@@ -23,8 +23,8 @@ from qnn_ep.ir.tensor import Array, Shape, Tensor
 
 _NATIVE_TAPS = 7  # HTP convolves up to this many adjacent taps in one pass.
 # On more channels, or on smaller images and signals, the compiler's cycle estimate shows no gain.
-_IMAGE_CHANNELS, _IMAGE_SIDE, _LONG = 4, 80, 1024
-_SIGNAL_CHANNELS = TILE_DEPTH
+_IMAGE_CHANNELS, _IMAGE_SIDE, _LONG = 4, 32, 1024
+_SIGNAL_CHANNELS = 16
 _PHASES = 4  # The steps of a signal that are put side by side.
 
 
@@ -124,7 +124,7 @@ _FLAT = _Axis(np.zeros((1, 1, 1), int), (0, 0), 1)
 
 @rule(
     Op.Conv2d, stage=OPTIMIZE, tuned=True,
-    condition="Up to 4 input channels, even sides from 80, and a kernel from 3 by 3.",
+    condition="Up to 4 input channels, even sides from 32, and a kernel from 3 by 3.",
 )  # fmt: skip
 def space_to_depth(b: Editor, node: Node) -> Outputs:
     """Runs a convolution of stride 2 with stride 1, on blocks of 2 by 2 pixels."""
@@ -147,7 +147,7 @@ def space_to_depth(b: Editor, node: Node) -> Outputs:
 
 @rule(
     Op.Conv2d, stage=OPTIMIZE, tuned=True,
-    condition="A stride's worth of steps has up to 32 channels in all, as in raw audio.",
+    condition="A stride's worth of steps has up to 16 channels in all, as in raw audio.",
 )  # fmt: skip
 def strided_signal(b: Editor, node: Node) -> Outputs:
     """Runs a strided 1-D convolution with stride 1, on blocks of steps."""

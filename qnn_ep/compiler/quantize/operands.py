@@ -31,8 +31,8 @@ from qnn_ep.ir.graph import Node
 from qnn_ep.ir.tensor import INT32, Tensor
 
 # Up to these numbers of multiplications, 16-bit operands cost a product no more cycles than 8-bit
-# ones. The second is for weights that come with 8-bit activations, which must be widened too.
-_SMALL_PRODUCT, _TINY_PRODUCT = 1 << 14, 1 << 12
+# ones. The last is for weights that come with 8-bit activations, which must be widened too.
+_SMALL_CONVOLUTION, _SMALL_PRODUCT, _TINY_PRODUCT = 1 << 20, 1 << 14, 1 << 12
 _MAX_BIAS = 2.0**28
 
 
@@ -66,7 +66,9 @@ def product_operands(b: Emitter, node: Node, inputs: list[Tensor], needs: Needs)
         raise StaysFloat("only a constant vector can be the bias of a quantized product")
     wide, wide_weights = needs.wide or grid.is_wide, needs.wide_weights
     # HTP rounds 8-bit weights afresh if they lie more than 127 steps from their zero point.
-    cheap = _multiplications(node) <= (_SMALL_PRODUCT if wide else _TINY_PRODUCT)
+    has_window = node.op is Op.Conv2d and w.shape[:2] != (1, 1)
+    small = _SMALL_CONVOLUTION if has_window else _SMALL_PRODUCT
+    cheap = _multiplications(node) <= (small if wide else _TINY_PRODUCT)
     exact = wide_weights and needs.exact and cheap and (wide or w.is_constant)
     if not w.is_constant:
         w = _live_weights(b, w, exact, wide_weights)

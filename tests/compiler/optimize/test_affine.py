@@ -16,11 +16,11 @@ def test_a_batch_norm_of_rows():
     assert "Batchnorm" not in on
 
 
-@pytest.mark.parametrize("group", [1, 32])
+@pytest.mark.parametrize("group", [1, 96])
 def test_a_layer_scale_and_an_offset_after_a_convolution(group):
     m = Net()
-    y = m.conv(m.fed(2, 32, 12, 12), 32, 32 // group, 3, 3, group=group)
-    m.conv(m.Add(m.Mul(y, normal(32, 1, 1)), normal(32, 1, 1, seed=1)), 32, 32, 3, 3)
+    y = m.conv(m.fed(2, 96, 12, 12), 96, 96 // group, 3, 3, group=group)
+    m.conv(m.Add(m.Mul(y, gains(96, 1, 1)), normal(96, 1, 1, seed=1)), 32, 96, 3, 3)
     on, _ = check_optimization(m, "fold_affine")
     assert not {"ElementWiseAdd", "ElementWiseMultiply"} & set(on)
 

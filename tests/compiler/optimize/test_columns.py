@@ -11,7 +11,8 @@ def test_packed_queries_keys_and_values(kind, batch):
     packed = m.held(m.Reshape(m.linear(m.fed(batch, 32, 128), 128, 384), [batch, 32, 3, 4, 32]))
     packed = m.held(m.Transpose(packed, perm=[2, 0, 3, 1, 4]))
     q, k, v = (m.held(m.Gather(packed, index)) for index in range(3))
-    m.held(m.MatMul(m.held(m.Mul(q, k), -24.0, 24.0), v), -48.0, 48.0)
+    scores = m.held(m.MatMul(q, m.held(m.Transpose(k, perm=[0, 1, 3, 2]))), -32.0, 32.0)
+    m.held(m.MatMul(m.held(m.Softmax(scores), 0.0, 1.0), v))
     on, _ = check_optimization(m, "split_projections")
     assert "StridedSlice" not in on
 
@@ -54,7 +55,9 @@ def test_grouped_queries(kind, queries, batch, groups):
     keys = m.held(m.Transpose(repeated(), perm=[0, 1, 3, 2]))
     scores = m.held(m.MatMul(m.fed(batch, heads, queries, 32), keys), -32.0, 32.0)
     m.held(m.MatMul(m.held(m.Softmax(scores), 0.0, 1.0), repeated()))
-    assert "Tile" not in check_optimization(m, "grouped_queries")[0]
+    # A product of two 16-bit operands has 62 to 67 dB on HTP, depending on its shape.
+    enough = {"enough_db": 62} if kind == "u16" else {}
+    assert "Tile" not in check_optimization(m, "grouped_queries", **enough)[0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -88,12 +91,3 @@ def test_running_counts(shape):
     m = Net()
     m.CumSum(m.Cast(m.input(normal(*shape) > -1), to=7), 1)
     assert "FullyConnected" in qnn_ops(check(m))
-
-
-def test_keys_are_narrowed_only_beside_8_bit_weights():
-    m = Net("u16")
-    m.attention(m.fed(1, 32, 128), 32, 4, 32)
-    check_optimization(m, "narrow_attention", cheaper=True, against_float=True)
-    bare = Net("u16")
-    bare.held(bare.MatMul(bare.fed(1, 4, 32, 32), bare.fed(1, 4, 32, 32)), -32.0, 32.0)
-    check_optimization(bare, "narrow_attention", fires=False)

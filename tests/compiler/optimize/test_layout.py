@@ -62,3 +62,10 @@ def moves(draw):
 @given(moves())
 def test_any_chain_of_moves_keeps_each_element_in_its_place(model):
     check(model, rtol=0, atol=0.01)
+
+
+def test_a_rotation_of_few_heads_keeps_its_tokens_as_the_width():
+    m = Model()
+    heads = m.Transpose(m.input(normal(1, 64, 4, 32)), perm=[0, 2, 1, 3])
+    m.Transpose(m.Mul(m.Sigmoid(heads), normal(64, 32)), perm=[0, 2, 1, 3])
+    assert qnn_ops(check(m)).count("Transpose") == 2

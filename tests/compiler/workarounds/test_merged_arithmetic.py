@@ -24,7 +24,7 @@ def swishes_of_an_image():
 
 def swish_of_normed_rows():
     m = Quantized("uint16")
-    normed = m.LayerNormalization(m.x(3, 8, 12), m.c(1 + m.normal(12) / 5), m.c(m.normal(12) / 3))
+    normed = m.LayerNormalization(m.x(9, 8, 12), m.c(1 + m.normal(12) / 5), m.c(m.normal(12) / 3))
     return m.finish(swish(m, m.qdq(normed, 2e-4, np.uint16(32768))))
 
 

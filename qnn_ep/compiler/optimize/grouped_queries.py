@@ -1,35 +1,14 @@
-"""Cheaper forms of the keys and values that attention multiplies by."""
+"""Grouped-query attention, without repeating the keys and values that heads share."""
 
 from __future__ import annotations
 
-from qnn_ep.compiler.quantize.conversions import convert
-from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, Pattern, rule
+from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
-from qnn_ep.ir.encodings import INT8, INT16, Grid
-from qnn_ep.ir.graph import Graph, Node, is_move
-from qnn_ep.ir.ops import CONTRACTIONS, Layout
+from qnn_ep.ir.graph import Node, is_move
+from qnn_ep.ir.ops import Layout
 
-_WIDENED = Pattern(Op.Convert, "keys", where=lambda node: node.output.dtype == INT16)
 _LAST_TWO_SWAPPED = (0, 1, 3, 2)
 _FEW_QUERIES = 16  # With more, regrouping the scores costs more than repeating the keys.
-
-
-@rule(
-    Pattern(Op.MatMul, "x", _WIDENED), stage=OPTIMIZE, tuned=True,
-    condition="Most of the partition's weights have 8 bits or fewer, whose noise is the greater.",
-)  # fmt: skip
-def narrow_attention(b: Editor, node: Node, x: Tensor, keys: Tensor) -> Outputs:
-    """Rounds the second operand of a product of two 16-bit activations to 8 bits."""
-    if keys.dtype.itemsize == 1 or not b.analysis(_has_narrow_weights):
-        return None
-    narrow = convert(b, keys, Grid.symmetric(Grid.of(keys).reach, INT8))
-    return b.remake(node, [x, narrow], node.output)
-
-
-def _has_narrow_weights(graph: Graph) -> bool:
-    weights = [node.inputs[1] for node in graph.nodes if node.op in CONTRACTIONS]
-    narrow = sum(w.size for w in weights if w.is_constant and w.dtype.itemsize == 1)
-    return 2 * narrow > sum(w.size for w in weights if w.is_constant)
 
 
 @rule(
