@@ -27,7 +27,7 @@ from measure import OURS, QUALCOMMS, Result
 PARTS = ("cycles", "accuracy", "open", "run", "scaling")
 LARGEST = 4
 SAMPLING_SECONDS = 0.02
-MARKED = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- end of measured -->)", re.DOTALL)
+SOCS = 52, 72  # With estimates. SoC 77 has the same as 52, and 62 no half precision.
 
 Pair = tuple[Result, Result]  # Ours, and Qualcomm's.
 
@@ -76,8 +76,11 @@ def both(kind: str, model: Path, *options: str, repeats: int = 1) -> Pair:
 
 def measure_model(model: Path, args: argparse.Namespace) -> Pair:
     # Qualcomm's goes first: most of the models that do not count fail there.
-    theirs = measure("cycles", QUALCOMMS, model, f"soc_model={args.soc}")
-    ours = measure("cycles", OURS, model, f"soc_model={args.soc}")
+    theirs, ours = {}, {}
+    for provider, total in ((QUALCOMMS, theirs), (OURS, ours)):
+        for soc in SOCS:
+            estimate = measure("cycles", provider, model, f"soc_model={soc}")
+            total |= {f"{key}{soc}": value for key, value in estimate.items()}
     for part, kind in (("accuracy", "accuracy"), ("open", "opening"), ("open", "first")):
         if part in args.only:
             repeats = args.repeats if part == "open" else 1
@@ -88,8 +91,8 @@ def measure_model(model: Path, args: argparse.Namespace) -> Pair:
     if "open" in args.only:
         with tempfile.TemporaryDirectory() as cache:
             option = f"cache_dir={cache}"
-            measure("first", OURS, model, option)
-            warm = [measure("opening", OURS, model, option) for _ in range(args.repeats)]
+            measure("by_path", OURS, model, option)
+            warm = [measure("by_path", OURS, model, option) for _ in range(args.repeats)]
         ours["warm"], theirs["warm"] = least(warm)["seconds"], theirs["seconds"]
     return ours, theirs
 
@@ -110,8 +113,9 @@ def ratio(pair: Pair, key: str) -> float:
 def model_table(models: dict[Path, Pair]) -> str:
     headers = (
         "Model",
-        "Mcycles",
+        "Mcycles, SoC 52",
         "Ratio",
+        "On 72",
         "Uncosted",
         "SQNR dB",
         "Open s",
@@ -122,9 +126,9 @@ def model_table(models: dict[Path, Pair]) -> str:
     rows = (
         (
             model.stem,
-            cell(pair, "cycles", ".3f", 1e6),
-            f"{ratio(pair, 'cycles'):.2f}",
-            cell(pair, "uncosted", ".0f"),
+            cell(pair, "cycles52", ".3f", 1e6),
+            *(f"{ratio(pair, f'cycles{soc}'):.2f}" for soc in SOCS),
+            cell(pair, "uncosted52", ".0f"),
             cell(pair, "sqnr_db", ".1f"),
             cell(pair, "seconds", ".2f"),
             cell(pair, "warm", ".2f").partition(" / ")[0],
@@ -136,11 +140,11 @@ def model_table(models: dict[Path, Pair]) -> str:
     return table(headers, rows)
 
 
-def summary(models: dict[Path, Pair], soc: int) -> list[tuple[str, str, str]]:
+def summary(models: dict[Path, Pair]) -> list[tuple[str, str, str]]:
     largest = sorted(models, key=lambda model: model.stat().st_size)[-LARGEST:]
     rows = []
     for title, key, counted in (
-        (f"Estimated NPU cycles, SoC {soc}", "cycles", list(models)),
+        *((f"Estimated NPU cycles, SoC {soc}", f"cycles{soc}", list(models)) for soc in SOCS),
         ("CPU time to open a session", "seconds", list(models)),
         ("The same with a warm `cache_dir`", "warm", list(models)),
         ("CPU time to the first result, with the self-check", "first", list(models)),
@@ -178,12 +182,16 @@ def machine(repeats: int) -> str:
     )
 
 
+def write_between_marks(page: Path, mark: str, text: str) -> None:
+    marked = re.compile(rf"(?<=<!-- {mark} -->\n).*(?=<!-- end of {mark} -->)", re.DOTALL)
+    page.write_text(marked.sub(lambda _: text, page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help="the models (default: all in the folder)")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--soc", type=int, choices=(52, 62, 72, 77), default=52, help="for cycles")
     parser.add_argument("--repeats", type=int, default=3, help="a time is the best of this many")
     parser.add_argument("--nodes", type=int, nargs="+", default=(2000, 20000), help="for scaling")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="update the page's tables")
@@ -192,7 +200,7 @@ def parse_arguments() -> argparse.Namespace:
     args.models = sorted(model.resolve() for model in found)
     if not args.models or not all(model.is_file() for model in args.models):
         parser.error(f"'{args.folder}' does not have the models")
-    if args.write and not MARKED.search(args.write.read_text(encoding="utf-8")):
+    if args.write and "<!-- measured -->" not in args.write.read_text(encoding="utf-8"):
         parser.error(f"'{args.write}' has no place marked for the tables")
     return args
 
@@ -207,7 +215,7 @@ def main() -> None:
         except Failed as error:
             print(f"{model.stem}: left out; {error}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = summary(models, args.soc)
+        rows = summary(models)
         rows += run_times(Path(scratch)) if "run" in args.only else ()
         parts = [
             machine(args.repeats),
@@ -218,8 +226,7 @@ def main() -> None:
     text = "\n".join(parts)
     print(text)
     if args.write:
-        page = args.write.read_text(encoding="utf-8")
-        args.write.write_text(MARKED.sub(lambda _: text, page), encoding="utf-8")
+        write_between_marks(args.write, "measured", text)
 
 
 if __name__ == "__main__":

@@ -40,18 +40,21 @@ def register(provider: str) -> list[ort.OrtEpDevice]:
     return [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
 
 
+def shared_options() -> Options:
+    return {
+        "backend_path": importlib.import_module(QUALCOMMS).get_qnn_htp_path(),
+        "soc_model": "60",
+        "offload_graph_io_quantization": "0",
+    }
+
+
 def open_session(provider: str, model: Path | bytes, options: Options) -> ort.InferenceSession:
     """Both providers are opened alike, on the same HTP library, with no node left to the CPU."""
     devices = register(provider)
     settings = ort.SessionOptions()
     settings.log_severity_level = 4
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    shared = {
-        "backend_path": importlib.import_module(QUALCOMMS).get_qnn_htp_path(),
-        "soc_model": "60",
-        "offload_graph_io_quantization": "0",
-    }
-    settings.add_provider_for_devices(devices[:1], {**shared, **options})
+    settings.add_provider_for_devices(devices[:1], {**shared_options(), **options})
     return ort.InferenceSession(model, settings, enable_fallback=False)
 
 
@@ -82,6 +85,15 @@ def first(provider: str, model: Path, options: Options) -> Result:
     return {"first": cpu_seconds() - start}
 
 
+def by_path(provider: str, model: Path, options: Options) -> Result:
+    """From importing our provider to a session from `qnn_ep.session`. A run then checks it."""
+    feed, start = inputs_of(model), cpu_seconds()
+    session = importlib.import_module(provider).session(model, **shared_options(), **options)
+    seconds = cpu_seconds() - start
+    session.run(None, feed)
+    return {"seconds": seconds}
+
+
 def own_share(provider: str, model: Path, options: Options) -> Result:
     """Opening, with Qualcomm's Saver in place of the compiler. HTP still validates."""
     htp = Path(importlib.import_module(QUALCOMMS).get_qnn_htp_path())
@@ -97,17 +109,33 @@ def cycles(provider: str, model: Path, options: Options) -> Result:
     return {key: sum(v for n, v in found if n == name) for name, key in ESTIMATES.items()}
 
 
-def accuracy(provider: str, model: Path, options: Options) -> Result:
-    """Of the worst output, against the CPU provider without graph optimisations."""
-    feed, plain = inputs_of(model), ort.SessionOptions()
+def on_cpu(model: Path, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    plain = ort.SessionOptions()
     plain.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    expected = ort.InferenceSession(model, plain, ["CPUExecutionProvider"]).run(None, feed)
-    actual = open_session(provider, model, options).run(None, feed)
+    return ort.InferenceSession(model, plain, ["CPUExecutionProvider"]).run(None, feed)
+
+
+def worst_sqnr(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
     ratios = [
         np.square(want, dtype="f8").sum() / max(np.square(want - got, dtype="f8").sum(), 1e-30)
         for want, got in zip(expected, actual, strict=True)
     ]
-    return {"sqnr_db": 10 * math.log10(min(ratios))}
+    return 10 * math.log10(min(ratios))
+
+
+def accuracy(provider: str, model: Path, options: Options) -> Result:
+    """Of the worst output, against the CPU provider without graph optimisations.
+
+    `loss_db` is how much further than that a quantized model is from its float original.
+    """
+    feed = inputs_of(model)
+    expected, actual = on_cpu(model, feed), open_session(provider, model, options).run(None, feed)
+    result = {"sqnr_db": worst_sqnr(expected, actual)}
+    original = model.with_stem(model.stem.rpartition("_")[0] or model.stem)
+    if model.stem.endswith("w8") and original.exists():
+        exact = on_cpu(original, feed)
+        result["loss_db"] = worst_sqnr(exact, expected) - worst_sqnr(exact, actual)
+    return result
 
 
 def running(provider: str, model: Path, options: Options) -> Result:
@@ -130,7 +158,7 @@ def running(provider: str, model: Path, options: Options) -> Result:
 
 KINDS: dict[str, Callable[[str, Path, Options], Result]] = {
     function.__name__: function
-    for function in (opening, first, own_share, cycles, accuracy, running)
+    for function in (opening, first, by_path, own_share, cycles, accuracy, running)
 }
 
 if __name__ == "__main__":

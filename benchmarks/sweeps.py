@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
 
 SWEEPS = {
     "tile_rows": Sweep(
-        "optimize.rows._LEAST_ROWS", 2, HUGE, models.wide_signal, "steps", (8, 16, 32, 40, 64, 256)
+        "optimize.rows._LEAST_ROWS", 2, HUGE, models.wide_signal, "steps", (20, 28, 36, 68, 260)
     ),
     "split_heads": Sweep(
         "optimize.attention._TOKENS", range(HUGE), (), models.attention, "tokens",

@@ -91,7 +91,9 @@ def cycles(session):
     return sum(event.value for event in provider_of(session).take_events() if event.type == 2006)
 
 
-def check_optimization(model, name, *, fires=True, cheaper=False, against_float=False, enough_db=74):
+def check_optimization(
+    model, name, *, fires=True, cheaper=False, against_float=False, enough_db=74
+):
     """Assert whether the optimization changes the graph, and that it loses no accuracy.
 
     One that changes where a quantized model rounds is judged `against_float`.

@@ -1,0 +1,71 @@
+"""Print our cycles over those of Qualcomm's provider, for a folder that make_zoo.py has filled.
+
+A model counts if Qualcomm's provider computes it right, with no node left to the CPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import geometric_mean
+
+from compare import SOCS, Failed, measure, table, write_between_marks
+from measure import OURS, QUALCOMMS
+
+FORMATS = "float", "a16w8", "a8w8"
+LEAST_DB, MOST_LOSS_DB = 25, 6  # For a float model, and for a quantized one.
+LEAST_RATIO = 0.1  # So that one pathological graph of theirs does not carry a mean.
+
+
+def ratios(model: Path) -> dict[int, float]:
+    """By chip. Empty if the model does not count."""
+    try:
+        theirs = measure("accuracy", QUALCOMMS, model)
+        is_right = (
+            theirs["loss_db"] <= MOST_LOSS_DB
+            if "loss_db" in theirs
+            else theirs["sqnr_db"] >= LEAST_DB
+        )
+        if not is_right:
+            return {}
+        costs = {soc: measure("cycles", QUALCOMMS, model, f"soc_model={soc}") for soc in SOCS}
+    except Failed:
+        return {}
+    ours = {soc: measure("cycles", OURS, model, f"soc_model={soc}") for soc in SOCS}
+    return {soc: max(ours[soc]["cycles"] / costs[soc]["cycles"], LEAST_RATIO) for soc in SOCS}
+
+
+def format_of(model: Path) -> str:
+    return next((each for each in FORMATS if model.stem.endswith(f"_{each}")), "float")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="update the page's table")
+    args = parser.parse_args()
+    models = sorted(args.folder.resolve().glob("*.onnx"))
+    if not models:
+        parser.error(f"'{args.folder}' has no models")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = dict(zip(models, pool.map(ratios, models), strict=True))
+    rows = []
+    for name in FORMATS:
+        counted = {m.stem: by_soc for m, by_soc in found.items() if by_soc and format_of(m) == name}
+        cells = [name, str(len(counted))]
+        for soc in SOCS if counted else ():
+            worst, model = max((by_soc[soc], stem) for stem, by_soc in counted.items())
+            mean = geometric_mean(by_soc[soc] for by_soc in counted.values())
+            cells += [f"{mean:.2f}", f"{worst:.2f}, {model}"]
+        rows.append(cells)
+    titles = (title for soc in SOCS for title in (f"SoC {soc}", "The worst"))
+    text = table(("Format", "Models", *titles), rows)
+    print(text)
+    if args.write:
+        write_between_marks(args.write, "zoo", text)
+
+
+if __name__ == "__main__":
+    main()
