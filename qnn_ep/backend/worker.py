@@ -166,6 +166,7 @@ class Job:
             _turns.release()
 
     def _start(self) -> _Worker:
+        _native.release_free_memory()  # The worker cannot reuse it.
         try:
             self._worker = _idle.pop()
         except IndexError:

@@ -45,6 +45,7 @@ def finalize(stream: Iterable[Any], setup: Setup, name: str, configs: Sequence[A
     context = _context(setup, None)
     graph = _native.Graph(context, name, configs, 0, False)
     build(graph, stream)
+    _native.release_free_memory()  # Writing the binary is what takes the most.
     return context.binary()
 
 
@@ -90,5 +91,6 @@ def main() -> None:
             result = error.with_traceback(None)
         for _ in stream:  # What a failed job has left unread.
             pass
+        _native.release_free_memory()
         pickle.dump((result, _native.take_log()), replies, pickle.HIGHEST_PROTOCOL)
         del result
