@@ -84,7 +84,8 @@ class OutlineFile:
             return
         if opened.get_overridable_initializers():
             return
-        with suppress(Error, OSError):  # The next session is then slower, and no less right.
+        # Such as a full disk, or a name that is not UTF-8. The next session is then only slower.
+        with suppress(Error, OSError, ValueError, LookupError):
             files = [*_external_data(self._model), *(Path(p.path) for p in options.op_packages)]
             states = {str(file.absolute()): _state(file) for file in files}
             if any(max(state[-2:]) >= self._since for state in states.values() if state):

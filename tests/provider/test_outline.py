@@ -133,3 +133,10 @@ def test_set_providers_opens_the_model_itself(path):
     warm = [opened(path, model)[0] for _ in range(2)][1]
     warm.set_providers(["CPUExecutionProvider"])
     assert sqnr(reference(model)[0], warm.run(None, model.feed)[0]) > 45
+
+
+def test_metadata_that_is_not_utf8_does_not_fail_the_session(path):
+    proto = layers().proto()
+    proto.doc_string = "Gr??e"
+    path.write_bytes(proto.SerializeToString().replace(b"Gr??e", "Größe".encode("latin-1")))
+    assert not any(opened(path, layers())[1] for _ in range(2))
