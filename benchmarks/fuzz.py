@@ -123,6 +123,8 @@ def run_job(job: Job) -> Result:
     warnings.simplefilter("ignore")
     case, settings = make_case(job), ort.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 1, 4
+    # Otherwise the CPU provider's own 8-bit products saturate on x86-64, in nodes that it is left.
+    settings.add_session_config_entry("session.x64quantprecision", "1")
     options = {"offload_graph_io_quantization": 0, "keep_small_partitions": 1, **job.options}
     try:
         session = qnn_ep.session(case.model.SerializeToString(), settings, **options)

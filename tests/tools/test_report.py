@@ -112,7 +112,7 @@ def test_the_report_leads_with_the_culprit_and_responds(browser, page, mlp, brea
 def test_names_stay_text(browser, page, mlp, break_relu, tmp_path):
     break_relu(MARKUP)
     m = mlp(1, relu_name=MARKUP.replace("{", "{{").replace("}", "}}"))
-    page(m.save(tmp_path / "&amp;.onnx"))
+    page(m.save(tmp_path / "&amp;.onnx"), verify="off")  # A repair would take it off the NPU.
     assert browser.title == "&amp;.onnx: qnn_ep report"
     assert not texts(browser, "img")
     for selector in ("#details h3", "#block title", "#layers .link", "#times .link", ".bad .link"):

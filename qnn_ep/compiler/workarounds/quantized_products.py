@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qnn_ep.compiler.rule import Editor, Outputs, on_htp, rule
-from qnn_ep.compiler.toolkit import Op, Unsupported, require
+from qnn_ep.compiler.toolkit import Op, Tensor, Unsupported, require
 from qnn_ep.ir.encodings import (
     INT8,
     Grid,
@@ -148,3 +148,20 @@ def long_strided_kernel(b: Editor, node: Node) -> None:
         is_plain = node.op is Op.Conv2d and x.shape[0] == 1
         is_short = max(w.shape[:2]) <= _LONGEST_WIDE_KERNEL
         require(is_plain or is_short, "HTP has no correct 16-bit form of this convolution")
+
+
+@rule(
+    Op.FullyConnected, when=on_htp,
+    fault="With one input channel and weights by channel, finalizing can hang and use ever more "
+    "memory.",
+)  # fmt: skip
+def one_input_channel(b: Editor, node: Node) -> Outputs:
+    """The channel is repeated, and its copy gets weights of zero."""
+    x, w, *bias = node.inputs
+    if x.shape[-1] > 1 or not (x.encoding and w.is_constant and w.encoding):
+        return None
+    if w.encoding.axis is None:
+        return None
+    zeros = np.array(w.encoding.zero_points, w.dtype)[:, None]
+    wider = Tensor((w.shape[0], 2), w.dtype, w.encoding, np.hstack([w.value, zeros]))
+    return b.reemit(node, [b.concat([x, x], x.rank - 1), wider, *bias])

@@ -53,7 +53,7 @@ FAULTS = [
     Fault("whole_image_kernel", conv((1, 4, 3, 3), (32, 4, 3, 3), strides=[3, 3], pads=[1] * 4)),
     Fault("deep_depthwise", conv((1, 514, 6, 16), (514, 1, 3, 3), group=514, pads=[1] * 4)),
     Fault("deep_depthwise", batch_norm_in_16_bits(320), steps=8, is_unsafe=True),
-    Fault("long_strided_row", conv((1, 8, 80_000), (8, 8, 10), strides=[5]), is_unsafe=True),
+    Fault("long_strided_row", conv((1, 4, 80_000), (8, 4, 10), strides=[5]), is_unsafe=True),
     Fault("long_strided_row", conv((1, 128, 4000), (8, 128, 10), strides=[5]), is_unsafe=True),
     Fault("strided_pointwise", scaled_then_strided()),
 ]

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from support import Model, normal
 from support.faults import Fault, case, each_fault
-from support.qdq import Quantized
+from support.qdq import Quantized, check_steps
 
 from qnn_ep import Emitter, Op, Unsupported
 from qnn_ep.compiler.workarounds.quantized_products import quantized_matmul_extras
@@ -53,3 +54,19 @@ def test_quantized_matmul_extras():
             quantized_matmul_extras.function(
                 Emitter(Target("htp")), Node(Op.MatMul, inputs, (x,), {})
             )
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_one_input_channel(dtype):
+    m = Quantized(dtype)
+    m.finish(m.MatMul(m.x(1, 1), m.w(1, 96, axis=1)))
+    check_steps(m, 2 if dtype == "uint8" else 64, worker_process=True)
+
+
+def test_one_input_channel_with_scales_that_make_the_backend_hang():
+    m, w = Model(), normal(96) * 0.6
+    x = m.DequantizeLinear(m.input(np.full((1, 1), 205, "u1")), 0.0022691153, np.uint8(0))
+    steps, scales = (127 * np.sign(w)).astype("i1")[None], abs(w) / np.float32(127)
+    product = m.MatMul(x, m.DequantizeLinear(steps, scales, np.zeros(96, "i1"), axis=1))
+    m.QuantizeLinear(product, 0.01265188, np.uint8(146))
+    check_steps(m, 1, worker_process=True, rewrites="-all", finalize_search_seconds=0)
