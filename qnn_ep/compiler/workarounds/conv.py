@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.maths import add, padded, padded_on, resized, total
 from qnn_ep.compiler.toolkit.taps import spread_out
@@ -230,6 +230,13 @@ def strided_dilated_depthwise(b: Editor, node: Node) -> Outputs:
     b.emit_into(node.op, node.inputs, [dense], **{**params, "stride": (1, 1)})
     steps = 1, *params["stride"], 1
     return b.select_ranges(dense, [range(0, n, s) for n, s in zip(dense.shape, steps, strict=True)])
+
+
+@rule(Op.DepthWiseConv2d, when=on_cpu, fault="A context binary leaves out every DepthWiseConv2d.")
+def depthwise_as_groups(b: Editor, node: Node) -> Outputs:
+    """A Conv2d with a group for each channel takes the same weights."""
+    channels = node.inputs[0].shape[3]
+    return b.emit_into(Op.Conv2d, node.inputs, node.outputs, **node.params, group=channels)
 
 
 def _as_planes(b: Editor, node: Node) -> Tensor:

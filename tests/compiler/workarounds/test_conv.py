@@ -1,7 +1,11 @@
 import numpy as np
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from support import Model, check, check_declined, normal
 from support.faults import Fault, conv, each_fault
 from support.qdq import Quantized
+
+from qnn_ep.backend.install import install_cpu_backend
 
 
 def padded_conv(x, pads, w, **attributes):
@@ -82,3 +86,14 @@ def test_a_convolution_of_nothing_but_padding_is_declined():
 
 def test_narrow_depthwise():
     check(depthwise_in_8_bits(), atol=0.05)
+
+
+@pytest.mark.parametrize("window", [{}, {"strides": [2, 1], "dilations": [1, 2], "pads": [1] * 4}])
+def test_depthwise_as_groups(window):
+    """A worker hands the graph back as a context binary."""
+    install_cpu_backend()
+    model = conv((2, 4, 8, 8), (4, 1, 3, 3), group=4, **window)
+    options = {"backend_type": "cpu", "worker_process": 1, "verify": "off"}
+    with pytest.raises(Fail, match="number of outputs"):
+        check(model, disable_quirks="depthwise_as_groups", **options)
+    check(model, **options)
