@@ -53,12 +53,18 @@ def power_underflow(b: Editor, node: Node) -> Outputs:
     fault="A power of rows of up to 32 numbers is wrong if they were padded at their start.",
 )  # fmt: skip
 def power_of_short_rows(b: Editor, node: Node) -> Outputs:
-    """Padding carries through any elementwise ops, so every such power is done on a column."""
+    """Padding carries through any elementwise ops, so every such power is done on other rows.
+
+    Rows are joined until they are long enough. A column is right too, but far slower.
+    """
     y = node.output
     if not on_floats(node) or not 1 < y.stored_shape[-1] <= TILE_DEPTH:
         return None
     operands = [x if x.size == 1 else b.broadcast_to(x, y.shape) for x in node.inputs]
-    return b.reshape(b.emit(node.op, *(b.reshape(x, (-1, 1)) for x in operands)), y.shape)
+    lengths = (math.prod(y.shape[axis:]) for axis in reversed(range(y.rank)))
+    rows = -1, next((length for length in lengths if length > TILE_DEPTH), 1)
+    operands = [b.reshape(x, (1, 1) if x.size == 1 else rows) for x in operands]
+    return b.reshape(b.emit(node.op, *operands), y.shape)
 
 
 @rule(

@@ -2,6 +2,9 @@ import numpy as np
 from support import Model, check, normal, qnn_ops, single
 from support.faults import Fault, each_fault, floats, integers
 
+from qnn_ep.backend.backend import keeping_graphs
+from qnn_ep.ir.ops import Op
+
 
 def scaled_sum():
     m = Model()
@@ -46,6 +49,7 @@ FAULTS = [
     Fault("fused_activation", after_product("Tanh")),
     Fault("large_angles", single("Sin", np.arange(100, dtype="f4"))),
     Fault("power_of_short_rows", after_pad("Pow", (3, 4), [0, 2, 0, 0], 3.0)),
+    Fault("power_of_short_rows", after_pad("Pow", (8, 2, 1, 14), [0, 0, 0, 2] + [0] * 4, 3.0)),
     Fault(
         "power_underflow", single("Pow", floats(0, 2, 2, 0.5), floats(0, -200, -999, 3), inputs=2)
     ),
@@ -67,3 +71,14 @@ def test_large_swish_stays_fused():
     y = m.Conv(m.input(normal(1, 8, 48, 48)), normal(8, 8, 1, 1))
     m.Mul(y, m.Sigmoid(y))
     assert "ReluMinMax" not in qnn_ops(check(m, atol=0.03))
+
+
+def test_many_short_rows_are_joined_for_a_power():
+    """As a column they take the emulator so long that it passes for a hang."""
+    model = single("LpPool", normal(1, 3, 32, 32, 32), kernel_shape=[2, 2, 2], p=3)
+    with keeping_graphs() as kept:
+        check(model)
+    (graph,) = kept.values()
+    powers = [node for node in graph.nodes if node.op is Op.ElementWisePower]
+    assert powers
+    assert all(node.output.shape[-1] > 32 for node in powers)
