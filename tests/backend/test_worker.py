@@ -121,7 +121,8 @@ def start_hanging(library, plan, tmp_path, call, opening):
     """A process that is waiting for its worker, and that worker."""
     plan.write_text(call)
     code = f"""if True:
-        import numpy as np, onnxruntime as ort, qnn_ep, sys
+        import numpy as np, onnxruntime as ort, qnn_ep, signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         path, options = sys.argv[1], dict(backend_path=sys.argv[2])
         qnn_ep.register()
         try:
@@ -158,7 +159,10 @@ PLAIN = "ort.InferenceSession(path, providers=[(qnn_ep.get_ep_name(), options)])
 def test_ctrl_c_ends_the_worker_and_is_a_keyboard_interrupt(library, plan, tmp_path, call, opening):
     process, worker = start_hanging(library, plan, tmp_path, call, opening)
     process.send_signal(signal.SIGINT)
-    assert process.wait(20) == 42
+    try:
+        assert process.wait(20) == 42
+    finally:
+        process.kill()
     assert_ends(worker)
 
 
