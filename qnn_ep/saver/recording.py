@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import os
 import re
 import threading
@@ -234,6 +235,7 @@ def record(
         max_runs=_limit("max_runs", max_runs),
         max_bytes=_limit("max_bytes", max_bytes),
     )
+    gc.collect()  # Or a dropped session that is in a cycle leaves its weights in the dump.
     with lock:
         _vacate(destination.folder)
         destination.open()

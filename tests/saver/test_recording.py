@@ -231,6 +231,18 @@ def test_threads_keep_their_own_blocks_and_folders():
         assert_replays(f"dump{seed}", len(fed))
 
 
+def test_a_session_that_waits_to_be_collected_is_not_recorded():
+    gc.disable()
+    try:
+        cycle = [open_session(small_model())]
+        cycle.append(cycle)
+        del cycle
+        record_model(single("Relu", normal(4)), "dump")
+    finally:
+        gc.enable()
+    assert "contextCreateFromBinary" not in Path("dump/trace.jsonl").read_text()
+
+
 def test_many_recordings_one_after_another():
     m = single("Relu", normal(4))
     for index in range(140):  # More than can be open at once.
