@@ -6,6 +6,7 @@ daemonic process and from a script with no main guard. It exits when it is idle,
 
 from __future__ import annotations
 
+import atexit
 import os
 import pickle
 import signal
@@ -196,6 +197,7 @@ class Job:
             worker.stop()
 
 
+@atexit.register
 def stop_idle_workers() -> None:
     """So that the next job finds nothing of earlier ones in the backend's memory."""
     with suppress(IndexError):

@@ -234,13 +234,15 @@ def test_threads_keep_their_own_blocks_and_folders():
 def test_a_session_that_waits_to_be_collected_is_not_recorded():
     gc.disable()
     try:
-        cycle = [open_session(small_model())]
+        m = small_model()
+        cycle = [open_session(m)]
+        cycle[0].run(None, m.feed)
         cycle.append(cycle)
         del cycle
         record_model(single("Relu", normal(4)), "dump")
     finally:
         gc.enable()
-    assert "contextCreateFromBinary" not in Path("dump/trace.jsonl").read_text()
+    assert Path("dump/params.bin").stat().st_size == 2 * normal(4).nbytes  # Input and output.
 
 
 def test_many_recordings_one_after_another():
