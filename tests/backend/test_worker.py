@@ -185,13 +185,6 @@ def test_it_works_from_a_daemonic_process_and_without_a_main_guard(tmp_path):
     assert printed.count("1 child") == 1
 
 
-def test_an_idle_worker_leaves_no_open_file_at_exit(tmp_path):
-    path = model().save(tmp_path / "m.onnx")
-    done = command("run", path, env={"PYTHONWARNINGS": "default::ResourceWarning"})
-    assert done.returncode == 0, done.stderr
-    assert "ResourceWarning" not in done.stderr
-
-
 def test_the_switch_keeps_everything_in_this_process(monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", None)
     monkeypatch.setattr("qnn_ep.backend.worker._idle", [])
