@@ -1,8 +1,6 @@
-"""Rounds 16-bit keys and values to 8 bits, where the noise of the weights hides that."""
+"""Rounds 16-bit keys and values to 8 bits, where attention is mild enough to average that out."""
 
 from __future__ import annotations
-
-import numpy as np
 
 from qnn_ep.compiler.quantize.conversions import convert
 from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, Pattern, rule
@@ -12,25 +10,20 @@ from qnn_ep.ir.graph import Graph, Node
 from qnn_ep.ir.ops import CONTRACTIONS
 
 _WIDENED = Pattern(Op.Convert, "operand", where=lambda node: node.output.dtype == INT16)
-# In steps of 8 bits, activations spread over about 30. So do weights with a scale for each channel,
-# and trained ones with a single scale over 7 to 19.
-_COARSE_SPREAD = 24
 # With larger scores, a Softmax magnifies the errors of keys, and averages those of fewer values.
+# Coarse weights would hide even that against the float model, but not from the self-check.
 _MOST_SCORE_FOR_KEYS, _MOST_SCORE_FOR_VALUES = 64, 16
 
 
 @rule(
     Pattern(Op.MatMul, "x", _WIDENED), stage=OPTIMIZE, tuned=True,
-    condition="Most of the partition's weights have 8 bits or fewer. Unless they use few of "
-    "their steps, the scores reach at most 64 for keys, and 16 for values.",
+    condition="Most of the partition's weights have 8 bits or fewer, and the scores "
+    "reach at most 64 for keys, and 16 for values.",
 )  # fmt: skip
 def narrow_attention(b: Editor, node: Node, x: Tensor, operand: Tensor) -> Outputs:
     """Rounds the keys and values of 16-bit attention to 8 bits."""
     is_mild = b.analysis(_attention_products).get(node.output)
-    if is_mild is None or operand.dtype.itemsize == 1:
-        return None
-    spread = b.analysis(_spread_of_weights)
-    if spread is None or (spread > _COARSE_SPREAD and not is_mild):
+    if not is_mild or operand.dtype.itemsize == 1 or not b.analysis(_has_narrow_weights):
         return None
     narrow = convert(b, operand, Grid.symmetric(Grid.of(operand).reach, INT8))
     return b.remake(node, [x, narrow], node.output)
@@ -57,17 +50,8 @@ def _attention_products(graph: Graph) -> dict[Tensor, bool]:
     return found
 
 
-def _spread_of_weights(graph: Graph) -> float | None:
-    """Their typical standard deviation, in steps. None unless most have 8 bits or fewer."""
+def _has_narrow_weights(graph: Graph) -> bool:
+    """Whether most of them have 8 bits or fewer."""
     operands = (node.inputs[1] for node in graph.nodes if node.op in CONTRACTIONS)
     weights = [w for w in operands if w.is_constant]
-    narrow = [w for w in weights if w.dtype.itemsize == 1]
-    if 2 * sum(w.size for w in narrow) <= sum(w.size for w in weights):
-        return None
-    return float(np.median([_spread(w) for w in narrow]))
-
-
-def _spread(w: Tensor) -> float:
-    """Of one channel. `small_weights` may have multiplied it, which makes its steps no finer."""
-    channel = w.value.take(0, (w.encoding and w.encoding.axis) or 0).astype(int)
-    return float(channel.std() / max(np.gcd.reduce(np.diff(np.unique(channel))), 1))
+    return 2 * sum(w.size for w in weights if w.dtype.itemsize == 1) > sum(w.size for w in weights)

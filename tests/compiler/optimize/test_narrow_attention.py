@@ -26,7 +26,7 @@ def attention(spread, reach):
 
 @pytest.mark.parametrize(
     ("spread", "reach", "widths"),
-    [(10, 100.0, [1, 1]), (30, 8.0, [1, 1]), (30, 40.0, [1, 2]), (30, 100.0, [2, 2])],
+    [(10, 100.0, [2, 2]), (30, 8.0, [1, 1]), (30, 40.0, [1, 2]), (30, 100.0, [2, 2])],
 )
 def test_the_bytes_of_keys_and_values(spread, reach, widths):
     with keeping_graphs() as kept:
@@ -35,8 +35,8 @@ def test_the_bytes_of_keys_and_values(spread, reach, widths):
     assert [n.inputs[1].dtype.itemsize for n in graph.nodes if n.op.name == "MatMul"] == widths
 
 
-def test_coarse_weights_hide_the_rounding():
-    check_optimization(attention(10, 40.0), "narrow_attention", cheaper=True, against_float=True)
+def test_mild_attention_hides_the_rounding():
+    check_optimization(attention(30, 8.0), "narrow_attention", cheaper=True, against_float=True)
 
 
 def test_a_product_outside_attention_is_left():
