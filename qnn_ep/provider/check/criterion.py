@@ -92,19 +92,23 @@ class Output:
             typical = float(np.sqrt(np.mean(np.square(errors))))
             return Deviation(float(10 * np.log10(power / noise)), float(errors.max()), typical)
 
+    def _floor(self, disturbed: Array, is_defined: Array) -> Deviation:
+        """An element that is no number, as after 0 / 0, would excuse any error in the others."""
+        return self.deviation(disturbed, is_defined & np.isfinite(disturbed), slack=0)
+
     def problem(self, actual: Array, floors: Callable[[], Floors]) -> str | None:
         """What is wrong with `actual`, in words. `floors` is dear, and only asked for in doubt."""
         if not _is_doubtful(self.deviation(actual)):
             return None
         in_half, unquantized, is_defined = floors()
-        found, half = self.deviation(actual, is_defined), self.deviation(in_half, is_defined, 0)
+        found, half = self.deviation(actual, is_defined), self._floor(in_half, is_defined)
         if not _is_doubtful(found):
             return None
         least, rounding = min(_GOOD, half.sqnr_db - _BELOW_HALF), half
         if unquantized is None:
             least = max(least, _LEAST_IN_FLOAT)
         else:
-            steps = self.deviation(unquantized, is_defined, 0)
+            steps = self._floor(unquantized, is_defined)
             least = least if half.sqnr_db < steps.sqnr_db - _FLIPPED_TIES else _GOOD
             least, rounding = min(least, steps.sqnr_db - _BELOW_QUANTIZATION), min(half, steps)
         figures = f"{found.sqnr_db:.1f} dB against the CPU provider"
