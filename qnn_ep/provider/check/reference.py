@@ -86,7 +86,8 @@ class Reference:
     def _floors(self, name: str) -> Floors:
         want, is_defined = self.expected[name], np.ones(self.expected[name].shape, bool)
         if any(node.op == "Softmax" for node in self.graph.nodes):
-            same = self._disturbed(rounding.WITHOUT_MASKED)[name] == want
+            unmasked = self._disturbed(rounding.WITHOUT_MASKED)[name]
+            same = (unmasked == want) | ~np.isfinite(unmasked)  # A division by 0 is no masked row.
             is_defined = same if same.any() else is_defined
         in_half = self._disturbed(rounding.IN_HALF)[name]
         unquantized = self._disturbed(rounding.UNQUANTIZED)[name] if self._quantized else None

@@ -1,7 +1,10 @@
+import warnings
+
 import numpy as np
 import pytest
-from support import normal
+from support import Model, normal, open_session, reference
 
+import qnn_ep
 from qnn_ep.provider.check.criterion import Floors, Output
 
 
@@ -18,3 +21,13 @@ def test_a_floor_that_is_no_number_excuses_nothing(wrong, no_number, is_quantize
     output = Output(expected, is_quantized=False, is_mask=False)
     assert "against the CPU provider" in output.problem(actual, lambda: floors)
     assert output.problem(expected * 1.002, lambda: floors) is None
+
+
+def test_a_division_by_zero_is_not_taken_for_a_masked_row():
+    m = Model()
+    x = m.qdq(m.input(np.float32([[0, 1, 2, 0, 3, 0, 1, 2]])), 0.05, np.uint8(0))
+    m.output(m.qdq(m.Div(x, x), 0.01, np.uint8(0)), m.Softmax(x))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", qnn_ep.QnnWarning)
+        session = open_session(m, allow_cpu=True, offload_graph_io_quantization=False)
+        np.testing.assert_allclose(session.run(None, m.feed)[0], reference(m)[0], atol=0.02)
