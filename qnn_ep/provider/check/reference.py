@@ -94,8 +94,9 @@ class Reference:
         return Floors(in_half, unquantized, is_defined)
 
     @cached_property
-    def _rounding(self) -> CpuGraph:
-        return CpuGraph(rounding.with_rounding(self._exact, self.unit_outputs))
+    def _rounding(self) -> tuple[CpuGraph, Mapping[str, Value]]:
+        graph = rounding.with_rounding(self._exact, self.unit_outputs)
+        return CpuGraph(graph), {**graph.values, **self.values}
 
     def _disturbed(self, switch: str) -> Mapping[str, Array]:
         if switch not in self._by_switch:
@@ -104,7 +105,8 @@ class Reference:
 
     def _run_disturbed(self, switch: str) -> Mapping[str, Array]:
         try:
-            results = self._rounding.run({**self.values, **rounding.switches(switch)})
+            on_cpu, values = self._rounding
+            results = on_cpu.run({**values, **rounding.switches(switch)})
         except Exception:  # Rounding can turn an index or a size into one that is not valid.
             return self.expected
         pairs = zip(self.expected.items(), results.values(), strict=True)

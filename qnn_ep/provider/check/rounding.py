@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qnn_ep.ir.source import ELEMENT_TYPES, SourceGraph, SourceNode, Value, array_value
-from qnn_ep.ir.tensor import FLOAT32, HALF_MAX
+from qnn_ep.ir.tensor import FLOAT32, HALF_MAX, Array
 
 # Inputs of the graph, each 0 or 1. They switch on one kind of disturbance.
 IN_HALF, UNQUANTIZED, WITHOUT_MASKED = "qnn_ep/half", "qnn_ep/unquantized", "qnn_ep/masked"
@@ -17,6 +17,7 @@ IN_HALF, UNQUANTIZED, WITHOUT_MASKED = "qnn_ep/half", "qnn_ep/unquantized", "qnn
 _MASKED = -5000.0
 # Multiplying by this splits a float32 into half precision's 11 bits and the rest (Veltkamp).
 _SPLITTER = 2.0**13 + 1
+_WEIGHT_STEPS = 127
 
 
 def with_rounding(graph: SourceGraph, unit_outputs: Collection[str]) -> SourceGraph:
@@ -27,6 +28,18 @@ def with_rounding(graph: SourceGraph, unit_outputs: Collection[str]) -> SourceGr
 def switches(on: str) -> dict[str, Value]:
     names = IN_HALF, UNQUANTIZED, WITHOUT_MASKED
     return {name: array_value(name, np.array(name == on, FLOAT32)) for name in names}
+
+
+def _channel_axis(graph: SourceGraph, dequantize: SourceNode) -> int | None:
+    """Of the output channels, if these are a product's 8-bit weights with one scale."""
+    stored, scale = (graph.values[name] for name in dequantize.inputs[:2])
+    product = graph.sole_reader(dequantize.outputs[0])
+    if not (product and product.inputs[1:2] == dequantize.outputs and stored.is_constant):
+        return None
+    if stored.dtype != np.uint8 or not scale.is_constant or scale.tensor.size != 1:
+        return None
+    axes = {"Conv": 0, "Gemm": 1 - product.attributes.get("transB", 0), "MatMul": 1}
+    return axes.get(product.op)
 
 
 class _Disturber:
@@ -50,6 +63,8 @@ class _Disturber:
                     y = self._rounded(y, name) if name in unit_outputs else y
                 elif source := unquantized.get(node.inputs[0]):
                     y = self._with_residue(node, source)
+                elif (axis := _channel_axis(graph, node)) is not None:
+                    y = self._rounded_afresh(node, axis)
                 current[name] = y
         outputs = tuple(current[name] for name in graph.outputs)
         return replace(graph, nodes=self._nodes, values=self._values, outputs=outputs)
@@ -93,6 +108,21 @@ class _Disturber:
         residue = add("Sub", self._as_single(source, y), self._as_single(y, y))
         bounded = add("Min", add("Max", residue, add("Neg", half_step)), half_step)
         return self._plus(y, y, bounded, UNQUANTIZED)
+
+    def _rounded_afresh(self, dequantize: SourceNode, axis: int) -> str:
+        """HTP holds each channel of such weights in 127 steps on either side of zero."""
+        graph, y = self._graph, dequantize.outputs[0]
+        stored, scale, *zero = (graph.values[name] for name in dequantize.inputs if name)
+
+        def error() -> Array:
+            steps = stored.tensor.astype(FLOAT32) - (zero[0].tensor.item() if zero else 0)
+            others = tuple(other for other in range(steps.ndim) if other != axis)
+            coarser = np.maximum(np.abs(steps).max(others, keepdims=True) / _WEIGHT_STEPS, 1)
+            return np.asarray((np.rint(steps / coarser) * coarser - steps) * scale.tensor.item())
+
+        name = f"qnn_ep/error of {y}"
+        self._values[name] = Value(name, ELEMENT_TYPES[FLOAT32], FLOAT32, stored.shape, True, error)
+        return self._plus(y, y, name, UNQUANTIZED)
 
     def _without_masked(self, y: str, scores: str) -> str:
         """Masked keys get no weight. That changes only the meaningless rows in which all are."""

@@ -83,3 +83,15 @@ def test_the_cpu_providers_own_rounding_of_activations_is_not_the_standard():
 
 def test_a_result_that_is_all_nan_proves_nothing():
     passes(single("Sqrt", np.full(8, -1, "f4")), "untried")
+
+
+def test_per_tensor_weights_are_rounded_afresh_in_a_channel_with_a_large_one():
+    m, x = Model(), normal(64, 256)
+    x[3, 0] = 60  # As the outliers of a transformer's activations.
+    weights = (normal(256, 256, scale=2) + 40).round().astype("u1")
+    weights[0], weights[1, :2] = 41, 255
+    w = m.DequantizeLinear(weights, 0.01, np.uint8(40))
+    y = m.MatMul(m.qdq(m.input(x), 0.002, np.uint16(32768)), w)
+    m.qdq(y, 0.0005, np.uint16(32768))
+    got, want = passes(m)
+    assert np.abs(got - want)[3, :2].min() > 0.2 > 50 * np.abs(got - want)[:, 2:].max()
