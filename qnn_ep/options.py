@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import OptionError, QnnWarning
 from qnn_ep.ir.chips import SOC_NUMBERS
+
+Buckets: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # Sizes, by a dimension's name.
 
 
 @dataclass(eq=False)
@@ -108,6 +111,23 @@ def _shape_sets(text: str) -> tuple[dict[str, tuple[int, ...]], ...]:
         return name.strip(), tuple(map(int, sizes.split("x")))
 
     return tuple(dict(map(entry, _names(part))) for part in text.split(";") if part.strip())
+
+
+def _buckets(text: str) -> Buckets | None:
+    """None for off. Sizes that follow no name are under ""."""
+    with suppress(ValueError):
+        return () if text.lower() == "auto" or _flag(text) else None
+    buckets: dict[str, tuple[int, ...]] = {}
+    name = ""
+    for item in _names(text.replace(";", ",")):
+        given, _, sizes = item.rpartition("=")
+        if not re.fullmatch(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8})*", sizes := sizes.strip().lower()):
+            raise ValueError(
+                "expected auto, off, or sizes like '64,128' or 'batch=8,tokens=64,128'"
+            )
+        name = given.strip() or name
+        buckets[name] = (*buckets.get(name, ()), *map(int, sizes.split("x")))
+    return tuple(buckets.items())
 
 
 FLAG = Kind("`0` `1`", _flag)
@@ -274,6 +294,16 @@ class Options:
         integer("a count", least=1),
         8,
         "The shapes that a partition stays compiled for. The least recently used goes first.",
+    )
+    max_variant_mb: int = option(
+        integer("megabytes", least=1),
+        2048,
+        "The most that a partition's compiled shapes hold together. The last two stay regardless.",
+    )
+    shape_buckets: Buckets | None = option(
+        Kind("`auto` `off` `64,128` `batch=8,tokens=64,128`", _buckets),
+        (),
+        "The sizes that inputs are padded to, once their shapes keep changing.",
     )
     precompile_shapes: tuple[dict[str, tuple[int, ...]], ...] = option(
         Kind("`batch=1,tokens=32;ids=2x16`", _shape_sets),

@@ -9,11 +9,12 @@ import onnxruntime as ort
 
 
 def cpu_session(
-    model: str | os.PathLike[str] | bytes, config: Mapping[str, str] | None = None
+    model: str | os.PathLike[str] | bytes, config: Mapping[str, str] | None = None, threads: int = 0
 ) -> ort.InferenceSession:
     """Without graph optimisations, which on x86-64 move quantized results by tens of steps."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Failures are raised; they need not be printed as well.
     options.enable_cpu_mem_arena = False  # Memory goes back as soon as a run is over.
     for key, value in {"session.intra_op.allow_spinning": "0", **(config or {})}.items():

@@ -199,7 +199,9 @@ class Backend:
         native = _native.Graph(context, name, settings, level, False)
         tensors = build(native, graph_calls(graph))
         inputs, outputs = ({n: tensors[n] for n in edge} for edge in (graph.inputs, graph.outputs))
-        return Executable(name, context, native, inputs, outputs, context.binary)
+        weights = {x for node in graph.nodes for x in node.inputs if x.is_constant}
+        size = 2 * sum(x.size * x.stored_dtype.itemsize for x in weights)  # As given, and laid out.
+        return Executable(name, context, native, inputs, outputs, context.binary, size=size)
 
     def load(self, binary: Binary, read_again: Callable[[], Binary]) -> dict[str, Executable]:
         """The graphs of a context binary, by name."""
@@ -215,6 +217,7 @@ class Backend:
                     {tensor.name: tensor for tensor in inputs},
                     {tensor.name: tensor for tensor in outputs},
                     read_again,
+                    size=len(binary) // len(graphs),
                 )
                 for name, inputs, outputs in graphs
             }

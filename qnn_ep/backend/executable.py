@@ -48,6 +48,7 @@ class Executable:
     # Its context binary. A backend does not hand back one that it has loaded.
     read_binary: Callable[[], Binary]
     ops: tuple[OpRecord, ...] = ()
+    size: int = 0  # Roughly the bytes that it holds.
     patience: float = 0  # See `patience_for`.
 
 

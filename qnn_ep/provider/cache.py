@@ -45,7 +45,7 @@ _NOT_IN_KEY: dict[str, Any] = {
     "cache_dir": None, "debug": False, "htp_performance_mode": "default",
     "max_shape_variants": 1, "qnn_context_priority": "normal", "rpc_control_latency": 0,
     "verify": None, "repair_seconds": 0, "fault_dir": None, "worker_process": True,
-    "backend_timeout_seconds": 0, "cache_limit_mb": 0,
+    "backend_timeout_seconds": 0, "cache_limit_mb": 0, "max_variant_mb": 0, "shape_buckets": (),
 }  # fmt: skip
 
 

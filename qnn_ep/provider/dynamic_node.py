@@ -1,9 +1,10 @@
-"""A fused node that is compiled for each set of input shapes at its first run with them."""
+"""A fused node that is compiled at its first run with a set of shapes, or a bucket of them."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
@@ -11,7 +12,7 @@ from qnn_ep.compiler.partition.plan import Plan
 from qnn_ep.errors import BackendError, QnnWarning
 from qnn_ep.ir.source import Value
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.fused_node import FusedNode, Specialization
+from qnn_ep.provider.fused_node import Found, FusedNode, Specialization
 
 if TYPE_CHECKING:
     from qnn_ep.compiler.partition.on_cpu import CpuGraph
@@ -28,20 +29,49 @@ class DynamicNode(FusedNode):
         self._compiles = 0
         self._on_cpu: CpuGraph | None = None
         self._has_warned = False
+        buckets, self.bucketing = self._planning.options.shape_buckets, None
+        if buckets is not None:
+            from qnn_ep.provider.bucketing import Bucketing
 
-    def _add_specialization(self, values: Mapping[str, Value]) -> Specialization | None:
+            self.bucketing = Bucketing(self._model, self.partition, dict(buckets))
+
+    def _add_specialization(self, values: Mapping[str, Value]) -> Found:
         if self._describe(values) in self.fallbacks:
-            return None
+            return Found(None, None, values)
+        self._make_room()
+        found = self._padded(values) or Found(self._exact(values), None, values)
+        if found.specialization:
+            self.specializations.insert(0, found.specialization)
+            self._install()
+            self._compiles += 1
+            self._warn_if_shapes_never_repeat()
+        return found
+
+    def _exact(self, values: Mapping[str, Value]) -> Specialization | None:
         plan = self._planning.plan_variant(self.partition.subgraph(self._model, values))
         if not plan.partitions:
             self._refused(self._describe(values), plan)
             return None
-        added = self._specialize(self.partition.variant_from(plan.partitions[0], values))
-        self.specializations = [added, *self._by_last_use()[: self._limit - 1]]
+        return self._specialize(self.partition.variant_from(plan.partitions[0], values))
+
+    def _padded(self, values: Mapping[str, Value]) -> Found | None:
+        if not self.bucketing or not (padded := self.bucketing.padded(values)):
+            return None
+        graph, padding = padded
+        plan, started = self._planning.plan_variant(graph), padding.start(values)
+        if not plan.partitions or not started:
+            self.bucketing.refuse(f"with padding, {plan.refusals[0]}")
+            return None
+        return Found(self._specialize_plan(plan, graph.outputs, padding), *started)
+
+    def _make_room(self) -> None:
+        """Before compiling, when memory peaks. The new graph is taken to be like the others."""
+        kept = self._by_last_use()[: self._limit - 1]
+        sizes = [sum(v.executable.size for v in x.schedule.variants if v.executable) for x in kept]
+        room = (self._planning.options.max_variant_mb << 20) - max(sizes, default=0)
+        count = sum(total <= room for total in accumulate(sizes))
+        self.specializations = kept[: max(count, 1)]
         self._install()
-        self._compiles += 1
-        self._warn_if_shapes_never_repeat()
-        return added
 
     def _by_last_use(self) -> list[Specialization]:
         """The kernel orders those that it runs, and `miss` the others. Each keeps its places."""
@@ -81,10 +111,12 @@ class DynamicNode(FusedNode):
         many = compiles > max(self._limit, _LEAST_COMPILES_TO_WARN)
         if many and 2 * compiles > runs and not self._has_warned:
             self._has_warned = True
+            refusal = self.bucketing and self.bucketing.refusal
+            unpadded = f", and cannot be padded ({refusal})" if refusal else ""
             warnings.warn(
                 f"{self.partition.label} was compiled {compiles} times in {runs} runs, because its "
-                "input shapes do not repeat; pad inputs to a few sizes, raise max_shape_variants, "
-                "or set dynamic_shapes=0",
+                f"input shapes do not repeat{unpadded}; pad inputs to a few sizes, raise "
+                "max_shape_variants, or set dynamic_shapes=0",
                 QnnWarning,
                 stacklevel=2,
             )

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qnn_ep import _native
 from qnn_ep.backend.calls import ProgramSpec
@@ -23,6 +23,9 @@ from qnn_ep.provider.overflow import is_free_of_overflow, may_overflow
 from qnn_ep.provider.planning import Planning
 from qnn_ep.provider.schedule import Schedule
 
+if TYPE_CHECKING:
+    from qnn_ep.compiler.padding.padding import Padding, Run
+
 
 class Status(StrEnum):
     """What the self-check knows of a graph. From the least assuring to the most."""
@@ -35,8 +38,11 @@ class Status(StrEnum):
 
 @dataclass(eq=False)
 class Specialization:
-    """How the partition runs for one set of input shapes."""
+    """How the partition runs for one set of input shapes, or with `padding` for a range of them."""
 
+    model: SourceGraph  # With `padding`, this is the padded graph, and `partition` is all of it.
+    partition: Partition
+    padding: Padding | None
     inputs: Mapping[str, Port]
     schedule: Schedule
     cached: Variant  # As it was first compiled. It holds no graph, but can store the verdict.
@@ -47,6 +53,9 @@ class Specialization:
     routed: dict[Variant, Variant] = field(default_factory=dict)
 
     def takes(self, values: Mapping[str, Value]) -> bool:
+        """As they are, with no padding."""
+        if self.padding:
+            return False
         for name, port in self.inputs.items():
             array = values[name].array if name in values else None
             if array is None or array.shape != port.shape:
@@ -54,6 +63,12 @@ class Specialization:
             if port.fixed is not None and port.fixed != array.tobytes():
                 return False
         return True
+
+
+class Found(NamedTuple):
+    specialization: Specialization | None  # None if the CPU provider is to run these inputs.
+    run: Run | None  # If they are padded.
+    values: Mapping[str, Value]  # What the specialization reads.
 
 
 class FusedNode:
@@ -103,9 +118,8 @@ class FusedNode:
     def miss(self, tensors: Sequence[Any]) -> Any:
         """No program takes these inputs. Returns one that does, or else the outputs."""
         with self._lock:
-            values = self._values(tensors)
-            taking = (each for each in self.specializations if each.takes(values))
-            found = next(taking, None) or self._add_specialization(values)
+            given = self._values(tensors)
+            found, run, values = self._find(given) or self._add_specialization(given)
             if found:
                 others = (each for each in self.specializations if each is not found)
                 self.specializations = [found, *others]
@@ -117,20 +131,31 @@ class FusedNode:
             return program
         if results is None:
             results = self._run_pieces(found, values) if found else self._fall_back(values)
+        if found and found.padding and run:
+            results = found.padding.finish(run, results)
         return [results[name] for name in self.outputs]
+
+    def _find(self, values: Mapping[str, Value]) -> Found | None:
+        for each in self.specializations:
+            if each.takes(values):
+                return Found(each, None, values)
+        for each in self.specializations:
+            if each.padding and (started := each.padding.start(values)):
+                return Found(each, *started)
+        return None
 
     def is_exact(self, tensors: Sequence[Any]) -> bool:
         """The run on these inputs had an integer output at the limit of 32 bits."""
         values = self._values(tensors)
         found = next((each for each in self.specializations if each.takes(values)), None)
         return found is not None and self._is_free_of_overflow(
-            values, self._run(found, values, NO_CHECKS)
+            found, values, self._run(found, values, NO_CHECKS)
         )
 
     def _is_free_of_overflow(
-        self, values: Mapping[str, Value], results: Mapping[str, Array]
+        self, each: Specialization, values: Mapping[str, Value], results: Mapping[str, Array]
     ) -> bool:
-        graph = None if self.partition.is_compiled else self.partition.subgraph(self._model, values)
+        graph = None if each.partition.is_compiled else each.partition.subgraph(each.model, values)
         return is_free_of_overflow(graph, values, results)
 
     def _values(self, tensors: Sequence[Any]) -> dict[str, Value]:
@@ -145,7 +170,7 @@ class FusedNode:
     def close(self) -> None:
         self.specializations, self._constants, self.kernel.programs = [], {}, []
 
-    def _add_specialization(self, values: Mapping[str, Value]) -> Specialization | None:
+    def _add_specialization(self, values: Mapping[str, Value]) -> Found:
         shapes = {name: list(values[name].shape or ()) for name in self.inputs}
         raise InputError(
             f"{self.partition.label} got the shapes {shapes}, which the model does not declare"
@@ -157,11 +182,22 @@ class FusedNode:
 
     def _specialize(self, variant: Variant) -> Specialization:
         partition = replace(self.partition, variants=(variant,))
-        schedule = Schedule(
-            Plan(replace(self._model, outputs=tuple(self.outputs)), (partition,), ())
+        return self._specialize_plan(Plan(self._model, (partition,), ()), self.outputs)
+
+    def _specialize_plan(
+        self, plan: Plan, outputs: Sequence[str], padding: Padding | None = None
+    ) -> Specialization:
+        """`plan` has one partition, with one variant."""
+        (partition,) = plan.partitions
+        (variant,) = partition.variants
+        made = Specialization(
+            plan.graph,
+            partition.without_variants(),
+            padding,
+            {name: port for name, port in variant.inputs.items() if name in self.inputs},
+            Schedule(replace(plan, graph=replace(plan.graph, outputs=tuple(outputs)))),
+            replace(variant, executable=None, graph=None),
         )
-        inputs = {name: port for name, port in variant.inputs.items() if name in self.inputs}
-        made = Specialization(inputs, schedule, replace(variant, executable=None, graph=None))
         mode, backend = self._planning.verify_mode(self.partition), self._connection.backend
         if mode == "first" and variant.verdict == Status.PASSED:
             made.status = Status.PASSED
@@ -178,7 +214,7 @@ class FusedNode:
     def _install(self) -> None:
         for each in self.specializations:
             variant = each.schedule.sole_variant
-            if variant and not each.program and not self._is_on_trial(each):
+            if variant and not (each.program or each.padding or self._is_on_trial(each)):
                 spec = variant.spec(self.partition.label, self.inputs, self.outputs, self._checks)
                 each.program = self._connection.route(variant).bind(spec)
         wanted = [each.program for each in self.specializations if each.program]
@@ -192,7 +228,8 @@ class FusedNode:
         try:
             return self._run(each, values, self._checks)
         except OverflowError:
-            if self._is_free_of_overflow(values, results := self._run(each, values, NO_CHECKS)):
+            results = self._run(each, values, NO_CHECKS)
+            if self._is_free_of_overflow(each, values, results):
                 return results
             raise
 
@@ -245,15 +282,15 @@ class FusedNode:
         if each.status is Status.UNTRIED and isinstance(stored := each.cached.verdict, list):
             from qnn_ep.provider.replanning import Replanning
 
-            earlier, graph = Repair.from_json(stored), self.partition.subgraph(self._model, values)
-            plan = Replanning(self._planning, self.partition.name, graph).plan(earlier)
+            earlier, graph = Repair.from_json(stored), each.partition.subgraph(each.model, values)
+            plan = Replanning(self._planning, each.partition.name, graph).plan(earlier)
             self._adopt(each, Schedule(plan), earlier)
             if not self._is_on_trial(each):
                 return None
 
         from qnn_ep.provider.check.self_check import SelfCheck, Unchecked
 
-        check = SelfCheck(self._planning, self._model, self.partition)
+        check = SelfCheck(self._planning, each.model, each.partition)
         try:
             verdict = check.run(each.schedule, each.repair, values, run_variant, self.repairs)
         except Unchecked as error:

@@ -21,9 +21,9 @@ _INLINE_ELEMENTS = 1024
 class CpuGraph:
     """Takes inputs of any shape."""
 
-    def __init__(self, graph: SourceGraph) -> None:
+    def __init__(self, graph: SourceGraph, threads: int = 0) -> None:
         self._fed, model = _model(graph, messages.declared)
-        self._session, self._outputs = cpu_session(model), graph.outputs
+        self._session, self._outputs = cpu_session(model, threads=threads), graph.outputs
 
     def run(self, values: Mapping[str, Value], seconds: float | None = None) -> dict[str, Array]:
         """`values` has the data of the inputs and of the constants. After `seconds`, it fails."""

@@ -1,0 +1,78 @@
+"""The host's part in a run of a padded graph: checking the sizes, padding, and cutting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from qnn_ep._util.reference import is_from_onnxruntime
+from qnn_ep.compiler.padding.layouts import Bucket, Layouts, Placing
+from qnn_ep.compiler.padding.symbols import InputAxis
+from qnn_ep.compiler.partition.on_cpu import CpuGraph
+from qnn_ep.ir.source import Value, array_value
+from qnn_ep.ir.tensor import Array
+
+
+class Misfit(Exception):
+    """A run is not as the padded graph assumes."""
+
+
+class Run(Placing):
+    arrays: dict[str, Array]  # The inputs and the host's values, at their true sizes.
+    results: Mapping[str, Array]  # The padded graph's outputs, once it has run.
+
+    def shape(self, layouts: Layouts) -> tuple[int, ...]:
+        return tuple(map(self.size, layouts))
+
+
+Compute: TypeAlias = Callable[[Run], Array]
+Guard: TypeAlias = Callable[[Run], bool]
+
+
+@dataclass(eq=False)
+class Padding:
+    bucket: Bucket
+    symbols: Sequence[InputAxis]
+    inputs: Mapping[str, Layouts]
+    shapes: Mapping[str, Compute]  # What the Shape nodes of data give, which `host` starts from.
+    host: CpuGraph | None
+    guards: Sequence[Guard]
+    feeds: Mapping[str, Compute]
+    constants: Mapping[str, Value]  # Those that padding added to the graph.
+    outputs: Mapping[str, Compute]
+
+    def start(self, values: Mapping[str, Value]) -> tuple[Run, dict[str, Value]] | None:
+        """With what the padded graph reads. None if it does not serve these inputs."""
+        arrays = {name: values[name].tensor for name in self.inputs}
+        if any(arrays[name].ndim != len(layouts) for name, layouts in self.inputs.items()):
+            return None
+        run = Run(self.bucket, tuple(arrays[name].shape[axis] for name, axis in self.symbols))
+        if not self.bucket.takes(run.point):
+            return None
+        if any(arrays[name].shape != run.shape(layouts) for name, layouts in self.inputs.items()):
+            return None
+        try:
+            run.arrays = arrays | self._host_arrays(run, values)
+            if not all(holds(run) for holds in self.guards):
+                return None
+            fed = {name: array_value(name, feed(run)) for name, feed in self.feeds.items()}
+        except Misfit:
+            return None
+        return run, {**values, **self.constants, **fed}
+
+    def _host_arrays(self, run: Run, values: Mapping[str, Value]) -> dict[str, Array]:
+        shapes = {name: compute(run) for name, compute in self.shapes.items()}
+        given = {**values, **{name: array_value(name, x) for name, x in shapes.items()}}
+        try:
+            return shapes | (self.host.run(given) if self.host else {})
+        except Exception as error:  # The sizes are wrong for the model, or for our guesses.
+            if is_from_onnxruntime(error):
+                raise Misfit from None
+            raise
+
+    def finish(self, run: Run, results: Mapping[str, Array]) -> dict[str, Array]:
+        run.results = results
+        return {name: np.asarray(compute(run)) for name, compute in self.outputs.items()}

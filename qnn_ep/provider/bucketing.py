@@ -1,0 +1,130 @@
+"""Decides when a dynamic partition gets a padded graph, and makes sure that none leaks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qnn_ep._util.reference import is_from_onnxruntime
+from qnn_ep.compiler.padding.observation import Observation, host_values, observe
+from qnn_ep.compiler.padding.symbols import Symbols, cache_inputs
+from qnn_ep.compiler.partition.plan import Partition
+from qnn_ep.errors import Unsupported
+from qnn_ep.ir.source import SourceGraph, Value, array_value
+from qnn_ep.ir.tensor import Array
+
+if TYPE_CHECKING:
+    from qnn_ep.compiler.padding.padding import Padding
+
+# Two shapes may be all that there will be. A third says that they keep changing.
+_EXACT_SHAPES = 2
+# Of the runs that sizes are explained from, the first and the latest are kept.
+_FIRST_KEPT, _LATEST_KEPT = 2, 4
+# With few runs, unrelated sizes can look alike. After this many refusals, they are no accident.
+_MOST_REFUSALS = 4
+_SHORT_FLOATS = 1024
+
+
+@dataclass(eq=False)
+class Bucketing:
+    """`buckets` is the option `shape_buckets`."""
+
+    model: SourceGraph
+    partition: Partition
+    buckets: Mapping[str, tuple[int, ...]]
+    refusal: str = ""  # Why the latest shape got no padded graph.
+    _refusals: int = 0
+    _runs: list[Observation | Mapping[str, Value]] = field(default_factory=list)
+
+    def padded(self, values: Mapping[str, Value]) -> tuple[SourceGraph, Padding] | None:
+        """For inputs that no graph takes yet. None if they are to get one of their own."""
+        graph = self.partition.subgraph(self.model, values, bake=False)
+        is_expected = self.buckets or cache_inputs(graph)
+        if len(self._runs) < (1 if is_expected else _EXACT_SHAPES):
+            self.note(values)
+            return None
+        if self._refusals >= _MOST_REFUSALS:
+            return None
+        try:
+            return self.attempt(values)
+        except Unsupported as error:
+            self.refuse(str(error))
+            return None
+
+    def note(self, values: Mapping[str, Value]) -> None:
+        """Keep what it takes to observe this run later, should that be needed."""
+        inputs = {name: values[name].tensor for name in self.partition.inputs}
+        self._runs.append({name: _stand_in(name, array) for name, array in inputs.items()})
+
+    def refuse(self, reason: str) -> None:
+        self.refusal, self._refusals = reason, self._refusals + 1
+
+    def attempt(self, values: Mapping[str, Value]) -> tuple[SourceGraph, Padding] | None:
+        """Raises `Unsupported`. None if the model fails on the inputs, or needs no padding."""
+        from qnn_ep.compiler.padding.walk import pad_graph
+
+        graph = self.partition.subgraph(self.model, values, bake=False)
+        host = host_values(graph, self.partition.keyed)
+        earlier = (
+            run if isinstance(run, Observation) else _observed(graph, host, {**values, **run})
+            for run in self._runs
+        )
+        runs, now = list(filter(None, earlier)), _observed(graph, host, values)
+        if now:
+            runs = [*runs[:_FIRST_KEPT], *[*runs[_FIRST_KEPT:], now][-_LATEST_KEPT:]]
+        self._runs = [*runs]
+        if not now:
+            return None
+        symbols = Symbols(graph, host, runs)
+        buckets = [symbols.bucket(self.buckets, point) for point in symbols.points]
+        if [bucket.most for bucket in buckets] == symbols.points:
+            return None  # The caller pads already.
+        padded, padding = pad_graph(graph, host, runs, symbols, buckets[-1])
+        _check_for_leaks(graph, padded, padding, values)
+        self.refusal = ""
+        return padded, padding
+
+
+def _stand_in(name: str, array: Array) -> Value:
+    """Floats in any number decide no shape, so zeros that take no memory will do for them."""
+    value = array_value(name, array)
+    if array.dtype.kind != "f" or array.size <= _SHORT_FLOATS:
+        return replace(value, data=array.copy())
+    shape, dtype = array.shape, array.dtype
+    return replace(value, data=lambda: np.zeros(shape, dtype))
+
+
+def _observed(
+    graph: SourceGraph, host: set[str], values: Mapping[str, Value]
+) -> Observation | None:
+    try:
+        return observe(graph, host, values)
+    except Exception as error:
+        if not is_from_onnxruntime(error):
+            raise
+        return None
+
+
+def _check_for_leaks(
+    graph: SourceGraph, padded: SourceGraph, padding: Padding, values: Mapping[str, Value]
+) -> None:
+    """The CPU provider runs both graphs. The self-check then holds the NPU to the padded one."""
+    from qnn_ep.provider.check.reference import Reference
+
+    if not (started := padding.start(values)):
+        raise Unsupported("a value that follows from the shapes is out of the NPU's range")
+    run, given = started
+    reference = Reference(graph, values, graph.producers.keys(), lambda name: False)
+    try:
+        results = Reference(padded, given, (), lambda name: False).expected
+    except Exception as error:
+        if not is_from_onnxruntime(error):
+            raise
+        raise Unsupported(
+            f"the padded graph does not run: {' '.join(str(error).split())}"
+        ) from None
+    if problem := reference.problem(padding.finish(run, results)):
+        raise Unsupported(f"with padding, {problem}")
