@@ -30,6 +30,7 @@ from qnn_ep.compiler.optimize import (
     rows,
     tables,
 )
+from qnn_ep.compiler.optimize.caches import cache_in_place
 from qnn_ep.compiler.optimize.cleanup import clean_up
 from qnn_ep.compiler.optimize.grouped_queries import grouped_queries
 from qnn_ep.compiler.optimize.half import half_weights
@@ -136,6 +137,7 @@ OPTIMIZATIONS = (
     phases.dense_taps,  # On the kernels that `fold_time` left.
     attention.convert_before_moves,
     attention.transposed_keys,
+    cache_in_place,  # With the Transpose of the keys out of its way.
     attention.softmax_in_place,
     attention.split_heads,  # It needs the two before it.
     attention.wide_softmax,  # It goes by the shape of one head.

@@ -48,11 +48,7 @@ class Bucketing:
             return None
         if self._refusals >= _MOST_REFUSALS:
             return None
-        try:
-            return self.attempt(values)
-        except Unsupported as error:
-            self.refuse(str(error))
-            return None
+        return self.attempt(values)
 
     def note(self, values: Mapping[str, Value]) -> None:
         """Keep what it takes to observe this run later, should that be needed."""
@@ -62,8 +58,10 @@ class Bucketing:
     def refuse(self, reason: str) -> None:
         self.refusal, self._refusals = reason, self._refusals + 1
 
-    def attempt(self, values: Mapping[str, Value]) -> tuple[SourceGraph, Padding] | None:
-        """Raises `Unsupported`. None if the model fails on the inputs, or needs no padding."""
+    def attempt(
+        self, values: Mapping[str, Value], *, even_if_needless: bool = False
+    ) -> tuple[SourceGraph, Padding] | None:
+        """None if it is refused, if the model fails on these, or if the caller pads already."""
         from qnn_ep.compiler.padding.walk import pad_graph
 
         graph = self.partition.subgraph(self.model, values, bake=False)
@@ -80,10 +78,14 @@ class Bucketing:
             return None
         symbols = Symbols(graph, host, runs)
         buckets = [symbols.bucket(self.buckets, point) for point in symbols.points]
-        if [bucket.most for bucket in buckets] == symbols.points:
-            return None  # The caller pads already.
-        padded, padding = pad_graph(graph, host, runs, symbols, buckets[-1])
-        _check_for_leaks(graph, padded, padding, values)
+        if [bucket.most for bucket in buckets] == symbols.points and not even_if_needless:
+            return None
+        try:
+            padded, padding = pad_graph(graph, host, runs, symbols, buckets[-1])
+            _check_for_leaks(graph, padded, padding, values)
+        except Unsupported as error:
+            self.refuse(str(error))
+            return None
         self.refusal = ""
         return padded, padding
 

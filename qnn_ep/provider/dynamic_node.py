@@ -29,6 +29,8 @@ class DynamicNode(FusedNode):
         self._compiles = 0
         self._on_cpu: CpuGraph | None = None
         self._has_warned = False
+        # For `explain`: at new shapes, only find out whether it can be padded, and use the CPU.
+        self.rehearses = self.is_paddable = False
         buckets, self.bucketing = self._planning.options.shape_buckets, None
         if buckets is not None:
             from qnn_ep.provider.bucketing import Bucketing
@@ -37,6 +39,9 @@ class DynamicNode(FusedNode):
 
     def _add_specialization(self, values: Mapping[str, Value]) -> Found:
         if self._describe(values) in self.fallbacks:
+            return Found(None, None, values)
+        if self.rehearses and self.bucketing:
+            self.is_paddable = bool(self.bucketing.attempt(values, even_if_needless=True))
             return Found(None, None, values)
         self._make_room()
         found = self._padded(values) or Found(self._exact(values), None, values)

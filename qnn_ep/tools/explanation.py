@@ -16,6 +16,7 @@ from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir.tensor import Shape
 from qnn_ep.tools.arithmetic import QUANTIZATION, arithmetic
 from qnn_ep.tools.causes import Cause, group_causes, root_causes
+from qnn_ep.tools.changing_sizes import changing_sizes
 from qnn_ep.tools.placement import Placed, Placement
 from qnn_ep.tools.subject import InputSource, ModelSource, Subject
 from qnn_ep.tools.traps import Trap, find_traps
@@ -150,6 +151,7 @@ def explain_subject(subject: Subject) -> tuple[Explanation, Placement]:
     placement = planned or Placement(session, subject.graph)
     for repair in (repair for node in provider.nodes for repair in node.repairs if planned):
         notes.append(f"On seeded inputs, {repair}. With --inputs, the table shows repairs too.")
+    notes += changing_sizes(subject, session) if shapes else []
     del session
 
     def shape_of(name: str) -> Shape:

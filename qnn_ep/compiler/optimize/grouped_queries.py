@@ -23,8 +23,9 @@ def grouped_queries(b: Editor, node: Node) -> Outputs:
         return None
     if x.shape[:2] != y.shape[:2] or node.inputs[1].shape[:2] != y.shape[:2]:
         return None
-    if not (shared := _unrepeated(b, node.inputs[1])):
+    if not (shared := _unrepeated(b, node.inputs[1])) or shared.shape[1] % y.shape[0]:
         return None
+    shared = b.reshape(shared, (y.shape[0], -1, *shared.shape[2:]))
     if x.shape[2] > _FEW_QUERIES:
         heads = [b.slice(shared, 1, h, h + 1) for h in range(shared.shape[1])]
         group = y.shape[1] // len(heads)
@@ -35,25 +36,21 @@ def grouped_queries(b: Editor, node: Node) -> Outputs:
 
 
 def _unrepeated(b: Editor, x: Tensor) -> Tensor | None:
-    """`x` with one head of each run of equal ones, if a Tile made them.
-
-    It has the axes batch, heads (or groups and heads in a group), rows and columns.
-    """
-    if not (node := b.sole_producer(x)):
+    """The matrices of `x` in a stack, with one of each run of equal ones, if a Tile made those."""
+    if x.rank < 3 or not (node := b.sole_producer(x)):
         return None
     source, *others = node.inputs
     if node.op is Op.Tile and source.encoding == x.encoding:
         only_heads = (*x.shape[:-3], 1, *x.shape[-2:]) == source.shape != x.shape
-        return b.reshape(source, (x.shape[0], -1, *x.shape[-2:])) if only_heads else None
+        return b.reshape(source, (1, -1, *x.shape[-2:])) if only_heads else None
     if node.op is Op.Reshape and is_move(node):
-        keeps_heads = source.rank == 5 and (source.shape[0], *source.shape[3:]) == (
-            x.shape[0], *x.shape[2:],
-        )  # fmt: skip
-        return _unrepeated(b, source) if keeps_heads and x.rank == 4 else None
-    is_swap = node.op is Op.Transpose and node.params["perm"] == _LAST_TWO_SWAPPED
+        return _unrepeated(b, source) if source.shape[-2:] == x.shape[-2:] else None
+    swapped = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+    is_swap = node.op is Op.Transpose and node.params["perm"] == swapped
     by_element = node.op.layout is Layout.ELEMENTWISE and source.shape == x.shape
     if not (is_swap or by_element) or not all(c.is_constant and c.size == 1 for c in others):
         return None
     if any(c.rank > 4 for c in others) or not (shared := _unrepeated(b, source)):
         return None
-    return b.remake(node, [shared, *others], x.like((*shared.shape[:2], *x.shape[-2:])))
+    params = {"perm": _LAST_TWO_SWAPPED} if is_swap else {}
+    return b.remake(node, [shared, *others], x.like((*shared.shape[:2], *x.shape[-2:])), **params)

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from qnn_ep.compiler.padding.layouts import Layout, Layouts, Scaled
+from qnn_ep.compiler.padding.layouts import Layout, Layouts, Scaled, merged
 from qnn_ep.compiler.padding.padder import Padded, Padder
 from qnn_ep.compiler.padding.padding import Compute, Run
 from qnn_ep.compiler.padding.rules.table import common, listed, optional, packed, pads, replaced
@@ -74,7 +74,12 @@ def gather_nd(p: Padder, node: SourceNode) -> None:
     axes = x.layouts[batch:end]
     if any(map(p.bucket.is_padded, axes)):
         require(p.is_on_host(name), "it has run-time indices into an axis whose size changes")
-        read = p.reader(name)
+        read, rows = p.reader(name), (*layouts[:-1], *x.layouts[end:])
+        is_laid_out = not batch and p.bucket.are_alike(merged(axes), merged(layouts[:-1]))
+        if is_laid_out and _takes_all_in_order(p, name, axes):  # As PyTorch reads a mask.
+            p.equate(merged(axes), merged(layouts[:-1]))
+            p.results[node.outputs[0]] = p.emit("Reshape", [x, p.capacities(rows)], rows)
+            return
 
         def places(run: Run) -> Array:
             return np.stack([run.places(n)[read(run)[..., i]] for i, n in enumerate(axes)], -1)
@@ -85,23 +90,30 @@ def gather_nd(p: Padder, node: SourceNode) -> None:
     p.keep(node, [x, indices], (*layouts[:-1], *x.layouts[end:]))
 
 
+def _takes_all_in_order(p: Padder, indices: str, axes: Layouts) -> bool:
+    """Whether these are the coordinates of every element. If so, each run is held to that."""
+
+    def is_grid(coordinates: Array, shape: tuple[int, ...]) -> bool:
+        grid = np.indices(shape).reshape(len(shape), -1).T
+        return np.array_equal(coordinates.reshape(-1, len(shape)), grid)
+
+    shapes = zip(*map(p.symbols.history_of, axes), strict=True)
+    if not all(map(is_grid, p.observed(indices), shapes)):
+        return False
+    read, key = p.reader(indices), ("grid", p.host_graph.name(indices), axes)
+    p.guards[key] = lambda run: is_grid(read(run), run.shape(axes))
+    return True
+
+
 @pads("ScatterND")
 def scatter_nd(p: Padder, node: SourceNode) -> None:
     """Only as PyTorch exports `x[..., :n] = y`, where that replaces all of `x`."""
-    own, read = p.layouts(node.inputs[0]), p.reader(node.inputs[1])
-
-    def replaces_all(shape: tuple[int, ...], indices: Array) -> bool:
-        return np.array_equal(indices, np.moveaxis(np.indices(shape[: indices.shape[-1]]), 0, -1))
-
-    now = tuple(history[-1] for history in p.symbols.histories(node.inputs[0]))
+    own, (*_, depth) = p.layouts(node.inputs[0]), p.bucket.shape(p.layouts(node.inputs[1]))
     is_plain = node.attributes.get("reduction", "none") == "none"
-    require(
-        is_plain and replaces_all(now, p.observed(node.inputs[1])[-1]),
-        "it writes into a tensor whose size changes",
-    )
-    key = "replaces", p.host_graph.name(node.inputs[1]), own
-    p.guards[key] = lambda run: replaces_all(run.shape(own), read(run))
+    replaces_all = is_plain and _takes_all_in_order(p, node.inputs[1], own[:depth])
+    require(replaces_all, "it writes into a tensor whose size changes")
     y = p.operand(node.inputs[2])
+    require(len(y.layouts) == len(own), "it writes into a tensor whose size changes")
     for pair in zip(own, y.layouts, strict=True):
         p.equate(*pair)
     p.results[node.outputs[0]] = y

@@ -142,7 +142,7 @@ def hidden(p: Padder, mask: Padded, keys: Layouts) -> Padded:
         dtype, rank = p.dtype(mask.name), max(len(keys), len(mask.layouts))
         own, other = ((1,) * (rank - len(each)) + each for each in (mask.layouts, keys))
         layouts = tuple(b if a == 1 else a for a, b in zip(own, other, strict=True))
-        fill = p.constant(np.array(np.finfo(dtype).min, dtype))
+        fill = p.constant(np.array(-np.inf, dtype))
         return p.emit("Where", [p.is_true(keys), mask, fill], layouts, dtype)
 
     return p.once(("hidden", mask.name, keys), make)
