@@ -207,7 +207,8 @@ class Padder:
             is_true = self.is_true(tuple(n if a in padded else 1 for a, n in enumerate(x.layouts)))
             fill = self.constant(np.array(value, self.dtype(x.name)))
             y = self.emit("Where", [is_true, x, fill], x.layouts, self.dtype(x.name))
-            return self.requantized(y, x)._replace(has_copies=False)
+            # The range of a quantized tensor holds zero, and perhaps no other fill.
+            return (y if value else self.requantized(y, x))._replace(has_copies=False)
 
         return self.once((x.name, frozenset(padded), value), make)
 

@@ -82,10 +82,10 @@ class Symbols:
                 return Scaled(joined((self._known[first], self._known[second])))
         for known, layout in self._known.items():
             size, other = max(zip(history, known, strict=True))
-            formulas = [(1, size - other, 1), (size // (other or 1), 0, 1)]
+            formulas = [(1, size - other, 1)]
             if not only_simple:
                 over = max(round(other / size), 1)
-                formulas += [(1, 0, over), (1, over - 1, over)]
+                formulas += [(size // (other or 1), 0, 1), (1, 0, over), (1, over - 1, over)]
             for times, plus, over in formulas:
                 if history == tuple((n * times + plus) // over for n in known):
                     return Scaled(layout, times, plus, over)

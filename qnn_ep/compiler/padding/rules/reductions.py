@@ -12,6 +12,7 @@ from qnn_ep.compiler.padding.padder import Padded, Padder
 from qnn_ep.compiler.padding.rules.table import aligned, listed, pads, repeating, replaced
 from qnn_ep.compiler.registry import require
 from qnn_ep.ir.source import SourceNode
+from qnn_ep.ir.tensor import HALF_MAX
 
 _NEUTRAL = {"ReduceProd": 1}
 
@@ -115,7 +116,9 @@ def softmax(p: Padder, node: SourceNode) -> None:
         p.keep(node, [x], x.layouts)
         return
     require(node.op != "Hardmax", "it ranks along an axis whose size changes")
-    y = p.keep(node, [_excluded(p, name, axes)], x.layouts)
+    # A logarithm hands a mask on, so there it must be one that half precision holds.
+    scores = _excluded(p, name, axes) if node.op == "Softmax" else p.filled(x, axes, -HALF_MAX / 2)
+    y = p.keep(node, [scores], x.layouts)
     has_zeros = node.op == "Softmax" and axes == [rank - 1]
     p.results[node.outputs[0]] = Padded(y.name, y.layouts, has_zeros and x.is_plain, has_zeros)
 

@@ -130,7 +130,9 @@ def resize(p: Padder, node: SourceNode) -> None:
     mode = flags.get("coordinate_transformation_mode", "half_pixel")
     is_local = mode in _SHIFTS_WITH_NO_SIZE and flags.get("mode") != "cubic"
     require(not stretched or is_local, "where it samples depends on the size")
-    require(all(factors.values()), "it shrinks an axis whose size changes")
+    for axis, factor in factors.items():
+        is_whole = p.symbols.history_of(Scaled(own[axis], factor)) == histories[axis]
+        require(is_whole, "it resizes a changing axis by a factor that is not whole")
     x = repeating(p, name, stretched)
     layouts: Layouts = tuple(
         _scaled(n, factors[axis], 0, 1) if axis in factors else histories[axis][-1]
@@ -146,6 +148,15 @@ def resize(p: Padder, node: SourceNode) -> None:
         scales = flags.get("scales") or p.fixed(node.reads[-1])
         require(all(scales[a] == n for a, n in factors.items()), "its factor is not whole")
     p.keep(node, [x, *others], layouts)
+
+
+@pads("GridSample")
+def grid_sample(p: Padder, node: SourceNode) -> None:
+    image = p.operand(node.inputs[0])
+    batch, channels, *sides = image.layouts
+    require(not any(map(p.bucket.is_padded, sides)), "where it samples depends on the size")
+    grid = p.operand(node.inputs[1], replaced(p.layouts(node.inputs[1]), 0, batch))
+    p.keep(node, [image, grid], (batch, channels, *grid.layouts[1:-1]))
 
 
 @pads("GRU LSTM RNN")
