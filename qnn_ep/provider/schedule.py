@@ -63,6 +63,12 @@ def _steps(plan: Plan) -> list[Variant | _OnCpu]:
     graph, variants = plan.graph, [partition.variants[0] for partition in plan.partitions]
     needed = {*graph.outputs, *(name for variant in variants for name in variant.reads)}
     on_npu = {node for partition in plan.partitions for node in partition.nodes}
+    # A graph hands out what it folds from weights only when it has run, which may be too late.
+    weights = {name for name, value in graph.values.items() if value.is_constant}
+    for node in graph.nodes if plan.refusals else ():
+        if weights.issuperset(node.reads):
+            weights.update(node.outputs)
+            on_npu.discard(node)
     on_cpu = []
     for node in reversed(graph.nodes if plan.refusals else ()):
         if node not in on_npu and not needed.isdisjoint(node.outputs):

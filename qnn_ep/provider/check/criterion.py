@@ -24,6 +24,8 @@ _LEAST_IN_FLOAT = 25.0
 # A few wrong elements hardly move the SQNR. They show as errors that are a real share of their
 # element, far above the other errors, and far above what rounding does anywhere.
 _LARGE_ERROR, _STANDS_OUT, _BEYOND_ROUNDING = 0.1, 12.0, 5.0
+# Deep float models that are right come out up to 11 times as noisy as rounding each value explains.
+_BEYOND_HALF = 15.0
 # Where terms cancel, float32 leaves up to the first, and half precision up to the second.
 _FLOAT32_DUST, _HALF_DUST = 2.0**-20, 2.0**-11
 
@@ -115,7 +117,8 @@ class Output:
         if found.sqnr_db < least:
             floor = min(rounding.sqnr_db, _BEST_IN_HALF)
             return f"has {figures}, where rounding alone would leave {floor:.1f} dB"
-        is_beyond = found.largest > _BEYOND_ROUNDING * rounding.largest
+        times = _BEYOND_HALF if unquantized is None else _BEYOND_ROUNDING
+        is_beyond = found.largest > times * rounding.largest
         if _has_outliers(found) and is_beyond and found.peakiness > rounding.peakiness:
             return f"has {figures}, with a few elements off by up to {found.largest:.0%}"
         return None

@@ -31,3 +31,14 @@ def test_a_division_by_zero_is_not_taken_for_a_masked_row():
         warnings.simplefilter("ignore", qnn_ep.QnnWarning)
         session = open_session(m, allow_cpu=True, offload_graph_io_quantization=False)
         np.testing.assert_allclose(session.run(None, m.feed)[0], reference(m)[0], atol=0.02)
+
+
+@pytest.mark.parametrize(("off_by", "is_wrong"), [(0.13, False), (0.5, True)])
+def test_a_deep_float_model_has_stray_elements_beyond_its_floor(off_by, is_wrong):
+    """The figures are those of a cache, 12 layers into a language model that is right."""
+    expected, noise = normal(64, 192), normal(64, 192, seed=1)
+    actual, in_half = expected + 0.009 * noise, expected + 0.002 * noise
+    expected[0, 0], actual[0, 0], in_half[0, 0] = 0, off_by, 0.013
+    floors = Floors(in_half, None, np.ones(expected.shape, bool))
+    output = Output(expected, is_quantized=False, is_mask=False)
+    assert bool(output.problem(actual, lambda: floors)) == is_wrong

@@ -319,3 +319,11 @@ def test_compile_writes_nothing_that_failed(tmp_path):
     with pytest.raises(qnn_ep.BackendError, match="explicitly disabled"):
         qnn_ep.compile_model(path, tmp_path / "out.onnx", allow_cpu=False, inputs=m.feed)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_cpu_node_may_read_weights_that_another_node_prepares(break_relu):
+    break_relu(lambda name, x: name == "wrong")
+    m = Model()
+    shifted = m.Add(m.input(normal(4, 32)), m.Reshape(normal(32), [1, 32]))
+    m.MatMul(m.Relu(shifted, name="wrong"), normal(32, 8))
+    repaired(m, "Relu 'wrong' on the CPU", allow_cpu=True)
