@@ -1,8 +1,8 @@
 """Run random networks on the provider, and look for silent wrong results and dead processes.
 
-Each network runs twice, on other values, and at another batch size if that is symbolic. So the
-first run is the self-check's, and the second mostly is not. A failure is shrunk, and saved as a
-case in ONNX's test layout. Exits 1 if there is one.
+Each network runs twice, on other values, so the first run is the self-check's and the second is
+not. A symbolic one runs five times, with sizes that change, so the last ones share a padded graph.
+A failure is shrunk, and saved as a case in ONNX's test layout. Exits 1 if there is one.
 """
 
 from __future__ import annotations
@@ -21,15 +21,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime as ort
-from fuzz_graphs import Network, draw_network, to_onnx
+from fuzz_graphs import Network, Shape, draw_network, to_onnx
 from isolated import Died, run_isolated
 
 import qnn_ep
 from qnn_ep._util.search import Budget, minimize
 from qnn_ep.api import provider_of
+from qnn_ep.provider.bucketing import LEAK
 
 Values = dict[str, np.ndarray]
-FAILURES = ("wrong", "error", "died")
+FAILURES = ("wrong", "leak", "error", "died")
 _TIMEOUT_SECONDS = 600
 _SHRINKING = Budget(seconds=120)
 # The judge shares nothing with the self-check. An output is wrong if its error is over a tenth
@@ -50,6 +51,7 @@ class Result(NamedTuple):
     outcome: str
     detail: str = ""
     remedies: tuple[str, ...] = ()
+    is_padded: bool = False
 
 
 class Case(NamedTuple):
@@ -68,18 +70,51 @@ def on_cpu(model: onnx.ModelProto, feeds: Sequence[Values]) -> list[list[np.ndar
     return [session.run(None, feed) for feed in feeds]
 
 
+def all_values(network: Network, shapes: Sequence[Shape], rng: np.random.Generator) -> list[Values]:
+    feeds = [{"x": rng.standard_normal(shape).astype("f4")} for shape in shapes]
+    names = [node.output for node in network.nodes]
+    results = on_cpu(to_onnx(network, exposes_all=True), feeds)
+    return [x | dict(zip(names, y, strict=True)) for x, y in zip(feeds, results, strict=True)]
+
+
+def run_twice(network: Network, rng: np.random.Generator) -> tuple[Network, list[Values]]:
+    return network, all_values(network, [network.shapes["x"]] * 2, rng)
+
+
+def with_changing_sizes(network: Network, rng: np.random.Generator) -> tuple[Network, list[Values]]:
+    """On the first drawn axes that three nodes or more can take. The other nodes are dropped."""
+    first = np.array(network.shapes["x"])
+    for is_changing in (*(rng.random((3, first.size)) < 0.4), np.arange(first.size) == 0):
+        steps = [0, *rng.permutation([1, 2, 3, 4])]
+        shapes = [
+            tuple(first + step * is_changing * rng.integers(1, 3, first.size)) for step in steps
+        ]
+        declared = [
+            None if changes else int(n) for n, changes in zip(first, is_changing, strict=True)
+        ]
+        for count in range(len(network.nodes), 2, -1) if is_changing.any() else ():
+            cut = replace(network, nodes=network.nodes[:count], shapes={"x": declared})
+            try:
+                values = all_values(cut, shapes, rng)
+            except Exception:  # A constant or a Reshape fits only the first size.
+                continue
+            if all(array.size for run in values for array in run.values()):
+                return replace(cut, shapes={x: open_shape(values, x) for x in values[0]}), values
+    return run_twice(network, rng)
+
+
+def open_shape(runs: Sequence[Values], name: str) -> list[int | None]:
+    axes = zip(*(run[name].shape for run in runs), strict=True)
+    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+
+
 def make_case(job: Job) -> Case:
     rng = np.random.default_rng([job.seed, job.number])
     network = draw_network(rng)
-    batch, *others = network.shapes["x"]
-    batches = batch, batch % 3 + 1 if network.is_symbolic else batch
-    feeds = [{"x": rng.standard_normal((size, *others)).astype("f4")} for size in batches]
-    names = [node.output for node in network.nodes]
-    results = on_cpu(to_onnx(network, exposes_all=True), feeds)
-    values = [x | dict(zip(names, y, strict=True)) for x, y in zip(feeds, results, strict=True)]
+    network, values = (with_changing_sizes if network.is_symbolic else run_twice)(network, rng)
     if job.kept is not None:
         network = replace(network, nodes=tuple(network.nodes[index] for index in job.kept))
-    ranges = {name: np.append(values[0][name], values[1][name]) for name in values[0]}
+    ranges = {name: np.concatenate([run[name].ravel() for run in values]) for name in values[0]}
     feeds = [{name: run[name] for name in network.inputs} for run in values]
     return Case(
         network, to_onnx(network, ranges), to_onnx(network, ranges, jitters=True), feeds, values
@@ -133,11 +168,20 @@ def run_job(job: Job) -> Result:
         return Result("error", str(error).strip()[-300:])
     provider = provider_of(session)
     remedies = tuple({key for repair in provider.repairs() for key in repair.options})
+    is_padded = any(each.padding for node in provider.nodes for each in node.specializations)
     if why := judge(case, results):
-        return Result("wrong", why, remedies)
+        return Result("wrong", why, remedies, is_padded)
+    # The provider caught the leak and compiled each shape, but a rule of ours is at fault.
+    refusals = (
+        node.bucketing.refusal
+        for node in provider.nodes
+        if node.partition.is_dynamic and node.bucketing
+    )
+    if leak := next((reason for reason in refusals if reason.startswith(LEAK)), None):
+        return Result("leak", leak, remedies)
     if remedies:
-        return Result("repaired", str(provider.repairs()[0]), remedies)
-    return Result("partly declined" if provider.refusals() else "right")
+        return Result("repaired", str(provider.repairs()[0]), remedies, is_padded)
+    return Result("partly declined" if provider.refusals() else "right", is_padded=is_padded)
 
 
 def result_of(answer: Result | Died) -> Result:
@@ -195,6 +239,7 @@ def main() -> int:
         result = result_of(answer)
         outcomes[result.outcome] += 1
         remedies.update(result.remedies)
+        outcomes["padded"] += result.is_padded
         if result.outcome in FAILURES:
             failed.append((job, result.outcome))
         if result.outcome in FAILURES or (args.verbose and result.detail):
@@ -202,7 +247,7 @@ def main() -> int:
     counts = (
         f"{outcomes[name]:,} {name}" for name in ("right", "partly declined", "repaired", *FAILURES)
     )
-    print(f"{args.graphs:,} graphs: {', '.join(counts)}")
+    print(f"{args.graphs:,} graphs: {', '.join(counts)}. {outcomes['padded']:,} were padded")
     used = ", ".join(f"{option} {count}" for option, count in remedies.most_common()) or "none"
     print(f"{outcomes['repaired'] / args.graphs:.1%} were repaired. Remedies: {used}", flush=True)
     for job, outcome in failed[: args.shrink]:

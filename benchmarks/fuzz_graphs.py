@@ -36,10 +36,10 @@ class Network:
     """A value that no node makes is an input, and one that no node reads is an output."""
 
     nodes: tuple[Node, ...]
-    shapes: Mapping[str, Shape]
+    shapes: Mapping[str, Sequence[int | None]]  # None is a size that is left open.
     format: str
     per_channel: bool
-    is_symbolic: bool  # The first axis of every value is the batch, whose size is left open.
+    is_symbolic: bool  # Its sizes are left open. Any batch will do, and perhaps other sizes too.
 
     @property
     def inputs(self) -> list[str]:
@@ -287,8 +287,7 @@ def to_onnx(
         writer.node(node)
 
     def declared(name: str) -> onnx.ValueInfoProto:
-        batch, *others = network.shapes[name]
-        shape = ["batch" if network.is_symbolic else batch, *others]
+        shape = network.shapes[name]
         return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
     names = [node.output for node in network.nodes] if exposes_all else network.outputs

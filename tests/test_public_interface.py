@@ -71,7 +71,8 @@ OPTIONS = """
     rewrites rpc_control_latency saver_dir soc_model vtcm_mb
     backend_timeout_seconds barrier_nodes fault_dir float_nodes repair_seconds separate_nodes verify
     worker_process
-    cache_limit_mb enable_block_quant_weight_optimization low_bit_weights
+    cache_limit_mb
+    max_variant_mb shape_buckets enable_block_quant_weight_optimization low_bit_weights
 """
 
 

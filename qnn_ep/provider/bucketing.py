@@ -26,6 +26,7 @@ _FIRST_KEPT, _LATEST_KEPT = 2, 4
 # With few runs, unrelated sizes can look alike. After this many refusals, they are no accident.
 _MOST_REFUSALS = 4
 _SHORT_FLOATS = 1024
+LEAK = "the padded graph differs"  # How a refusal starts if a rule is at fault.
 
 
 @dataclass(eq=False)
@@ -125,8 +126,6 @@ def _check_for_leaks(
     except Exception as error:
         if not is_from_onnxruntime(error):
             raise
-        raise Unsupported(
-            f"the padded graph does not run: {' '.join(str(error).split())}"
-        ) from None
+        raise Unsupported(f"{LEAK}, and does not run: {' '.join(str(error).split())}") from None
     if problem := reference.problem(padding.finish(run, results)):
-        raise Unsupported(f"with padding, {problem}")
+        raise Unsupported(f"{LEAK}: {problem}")

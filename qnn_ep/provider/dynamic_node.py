@@ -29,19 +29,24 @@ class DynamicNode(FusedNode):
         self._compiles = 0
         self._on_cpu: CpuGraph | None = None
         self._has_warned = False
-        # For `explain`: at new shapes, only find out whether it can be padded, and use the CPU.
-        self.rehearses = self.is_paddable = False
+        self._rehearses = self.is_paddable = False
         buckets, self.bucketing = self._planning.options.shape_buckets, None
         if buckets is not None:
             from qnn_ep.provider.bucketing import Bucketing
 
             self.bucketing = Bucketing(self._model, self.partition, dict(buckets))
 
+    def rehearse(self) -> None:
+        """From now on it runs on the CPU, and only finds out whether it `is_paddable`."""
+        self._rehearses, self.specializations = True, []
+        self._install()
+
     def _add_specialization(self, values: Mapping[str, Value]) -> Found:
         if self._describe(values) in self.fallbacks:
             return Found(None, None, values)
-        if self.rehearses and self.bucketing:
-            self.is_paddable = bool(self.bucketing.attempt(values, even_if_needless=True))
+        if self._rehearses and self.bucketing:
+            padded = self.bucketing.attempt(values, even_if_needless=True)
+            self.is_paddable = bool(padded and padded[1].symbols)
             return Found(None, None, values)
         self._make_room()
         found = self._padded(values) or Found(self._exact(values), None, values)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
+from qnn_ep._util.text import did_you_mean
 from qnn_ep.backend import configs, profile
 from qnn_ep.backend.executable import Executable
 from qnn_ep.backend.library import forward_log
 from qnn_ep.backend.power import Power
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal
 from qnn_ep.compiler.partition.remedies import Repair, warn_of_unmatched
-from qnn_ep.errors import InputError
+from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value, read_graph
 from qnn_ep.options import Options, parse_options, parse_value
 from qnn_ep.provider import events, run_options
@@ -44,6 +46,14 @@ def _read_options(config: SessionConfig) -> Options:
         pipeline.disabled_workarounds(options)
         pipeline.chosen_optimizations(options)
     return options if config.allows_cpu else replace(options, offload_graph_io_quantization=False)
+
+
+def _warn_of_unknown_dimensions(graph: SourceGraph, options: Options) -> None:
+    for name in (name for name, _ in options.shape_buckets or () if name):
+        known = {n for v in graph.values.values() for n in v.shape or () if isinstance(n, str)}
+        if name not in known:
+            message = f"shape_buckets: no dimension is named '{name}'{did_you_mean(name, known)}"
+            warnings.warn(message, QnnWarning, stacklevel=2)
 
 
 class Session:
@@ -147,6 +157,7 @@ class Session:
                 self._writer.finish()
             if sum(not plan.graph.is_subgraph for plan in self.plans) == 1:
                 warn_of_unmatched([plan.graph for plan in self.plans], self.options)
+                _warn_of_unknown_dimensions(self.plans[-1].graph, self.options)
             events.opened(self)
 
     def refusals(self) -> list[Refusal]:

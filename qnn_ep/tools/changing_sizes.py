@@ -8,41 +8,36 @@ import numpy as np
 import onnxruntime as ort
 
 from qnn_ep._util.reference import is_from_onnxruntime
-from qnn_ep._util.text import some
 from qnn_ep.api import provider_of
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.dynamic_node import DynamicNode
 from qnn_ep.tools.subject import Subject
 
-_NAMES_SHOWN = 3
 
+def padding_refusals(subject: Subject, session: ort.InferenceSession) -> dict[str, str]:
+    """For each partition whose sizes could be changed: why it cannot be padded, or "" if it can.
 
-def changing_sizes(subject: Subject, session: ort.InferenceSession) -> list[str]:
-    """Notes for `explain`. The session has run once, and is of no more use afterwards."""
+    The session has run once, and is of no more use afterwards.
+    """
     provider = provider_of(session)
     nodes = [node for node in provider.nodes if isinstance(node, DynamicNode) and node.bucketing]
     for node in nodes:
-        node.rehearses = True
-    for feed in _longer_feeds(session, subject.feed(session)) if nodes else ():
+        node.rehearse()
+    given = subject.feed(session) if nodes else {}
+    for feed in _longer_feeds(session, given) if nodes else ():
         try:
             with subject.progress("Trying it at other sizes, on the CPU provider"):
+                session.run(None, given)
                 session.run(None, feed)
             break
         except Exception as error:
             if not is_from_onnxruntime(error):
                 raise
-    padded = [node.partition.name for node in nodes if node.is_paddable]
-    notes = [
-        f"{node.partition.name} is compiled again for each new shape, since padding could leak "
-        f"into {node.bucketing.refusal}"
+    return {
+        node.partition.name: node.bucketing.refusal
         for node in nodes
-        if node.bucketing and node.bucketing.refusal
-    ]
-    if padded:
-        notes.append(
-            f"Sizes that keep changing are padded to buckets in {some(padded, _NAMES_SHOWN)}."
-        )
-    return notes
+        if node.bucketing and (node.is_paddable or node.bucketing.refusal)
+    }
 
 
 def _longer_feeds(

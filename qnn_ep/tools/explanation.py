@@ -16,7 +16,7 @@ from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir.tensor import Shape
 from qnn_ep.tools.arithmetic import QUANTIZATION, arithmetic
 from qnn_ep.tools.causes import Cause, group_causes, root_causes
-from qnn_ep.tools.changing_sizes import changing_sizes
+from qnn_ep.tools.changing_sizes import padding_refusals
 from qnn_ep.tools.placement import Placed, Placement
 from qnn_ep.tools.subject import InputSource, ModelSource, Subject
 from qnn_ep.tools.traps import Trap, find_traps
@@ -43,6 +43,7 @@ class ExplainedPartition:
     nodes: tuple[str, ...]
     share: float
     dynamic: bool
+    padded: bool = False  # Sizes that keep changing will share a few graphs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +112,7 @@ class Explanation(Result):
             (
                 percent(p.share),
                 len(p.nodes),
-                f"{p.name} (dynamic)" if p.dynamic else p.name,
+                f"{p.name} (dynamic{', padded' if p.padded else ''})" if p.dynamic else p.name,
                 self._span(p),
             )
             for p in shown
@@ -151,7 +152,12 @@ def explain_subject(subject: Subject) -> tuple[Explanation, Placement]:
     placement = planned or Placement(session, subject.graph)
     for repair in (repair for node in provider.nodes for repair in node.repairs if planned):
         notes.append(f"On seeded inputs, {repair}. With --inputs, the table shows repairs too.")
-    notes += changing_sizes(subject, session) if shapes else []
+    unpadded = padding_refusals(subject, session) if shapes else {}
+    notes += [
+        f"{name} is compiled again for each new shape, since it cannot be padded: {reason}"
+        for name, reason in unpadded.items()
+        if reason
+    ]
     del session
 
     def shape_of(name: str) -> Shape:
@@ -176,6 +182,7 @@ def explain_subject(subject: Subject) -> tuple[Explanation, Placement]:
             tuple(placed.name for placed in group),
             sum(work[placed] for placed in group) / total,
             name in placement.dynamic,
+            unpadded.get(name) == "",
         )
         for name, group in members.items()
     ]

@@ -68,7 +68,7 @@ def test_a_shape_seen_before_does_not_enter_python():
 
 def test_the_least_recently_used_variant_goes_first():
     m = heads()
-    session = open_session(m, max_shape_variants=2)
+    session = open_session(m, max_shape_variants=2, shape_buckets="off")
     for tokens in (1, 2, 1, 3):
         run(session, m, 1, tokens, 8)
     assert compiled_shapes(session) == [(1, 3, 8), (1, 1, 8)]
@@ -76,8 +76,9 @@ def test_the_least_recently_used_variant_goes_first():
 
 def test_shapes_that_never_repeat_give_one_warning():
     m = heads()
+    m.TopK("x", [1], axis=1, outputs=2, name="best")
     session = open_session(m)
-    with pytest.warns(qnn_ep.QnnWarning, match="do not repeat") as caught:
+    with pytest.warns(qnn_ep.QnnWarning, match="do not repeat.*padded .TopK 'best'") as caught:
         [session.run(None, {"x": normal(1, tokens, 8)}) for tokens in range(1, 13)]
     assert len(caught) == 1
 
@@ -179,7 +180,7 @@ def test_sizes_that_must_add_up_are_found():
 
 def test_threads_with_different_shapes():
     m = heads()
-    session = open_session(m, max_shape_variants=3)
+    session = open_session(m, max_shape_variants=3, shape_buckets="off")
     with ThreadPoolExecutor(8) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", qnn_ep.QnnWarning)
         list(pool.map(lambda i: run(session, m, 1, 1 + i % 4, 8, seed=i), range(32)))

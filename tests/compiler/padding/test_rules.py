@@ -210,7 +210,7 @@ def test_a_rule_that_leaks_is_caught(monkeypatch):
     m = Changing()
     attend(m, m.floats(2, "n", 8))
     node = run_sizes(m, [{"n": n} for n in LENGTHS[:2]])
-    assert "with padding" in node.bucketing.refusal
+    assert "the padded graph differs" in node.bucketing.refusal
 
 
 def test_sizes_that_were_only_equal_by_chance_may_part():
