@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # HTP keeps one SoC for the whole process: that of the last device created.
 _soc_lock = threading.RLock()
+_selections = ContextVar("selections", default=0)  # How many times this thread holds the lock.
 _open: weakref.WeakSet[Backend] = weakref.WeakSet()
 _kept_graphs: ContextVar[dict[Executable, Graph] | None] = ContextVar("kept", default=None)
 
@@ -123,13 +124,32 @@ class Backend:
     def selected(self) -> Iterator[None]:
         """Make this session's SoC the process's, for validating and compiling."""
         with _soc_lock:
+            token = _selections.set(_selections.get() + 1)
             try:
-                if self._validator:
-                    self._validator.backend.set_log_level(log_level())
-                    self._validating_device = self._create_device(self._validator)
+                self._select()
                 yield
             finally:
+                _selections.reset(token)
                 forward_log()
+
+    def _select(self) -> None:
+        if self._validator:
+            self._validator.backend.set_log_level(log_level())
+            self._validating_device = self._create_device(self._validator)
+
+    @contextmanager
+    def _giving_way(self) -> Iterator[None]:
+        """While this thread waits for a worker, other sessions may compile."""
+        held = range(_selections.get())
+        for _ in held:
+            _soc_lock.release()
+        try:
+            yield
+        finally:
+            for _ in held:
+                _soc_lock.acquire()
+            if held:
+                self._select()
 
     def validator(self) -> Validator:
         return Validator(self._validator.backend if self._validator else None)
@@ -187,7 +207,8 @@ class Backend:
             effort = 1 + 3 * self.options.htp_graph_finalization_optimization_mode
             seconds = self.options.backend_timeout_seconds or patience * effort
             try:
-                binary = job.result(seconds)
+                with self._giving_way():
+                    binary = job.result(seconds)
                 if not self.is_observed:
                     return self.load(binary, spill([binary], len(binary)))[name]
             except Refused:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import os
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict
@@ -23,12 +24,15 @@ from qnn_ep.ir.chips import chip
 from qnn_ep.options import KINDS, parse_value
 from qnn_ep.tools.compilation import (
     Compiled,
+    Job,
     check_dimensions,
     compile_model,
+    compile_together,
     dimensions_of,
     fixed_dimensions,
     given_inputs,
 )
+from qnn_ep.tools.genai_folder import compile_genai_folder
 from qnn_ep.tools.inputs import draw_inputs, read_outline
 from qnn_ep.tools.model_files import files_read
 from qnn_ep.tools.tune import Tuning, tune
@@ -43,6 +47,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the chip, such as SM8650; give several for one file each, named OUT_SOC.onnx",
     )
     parser.add_argument("--out", help="the file to write, or its folder (default: MODEL_ctx.onnx)")
+    parser.add_argument(
+        "--shapes",
+        metavar="SETS",
+        help="several sets of sizes, as in 'tokens=32;tokens=128', for one file each",
+    )
+    parser.add_argument(
+        "--no-share",
+        action="store_true",
+        help="give each of several graphs its own copy of the weights, as the emulator needs",
+    )
     parser.add_argument("--embed", action="store_true", help="put the binary inside the model")
     parser.add_argument("--no-cpu", action="store_true", help="fail if a node stays on the CPU")
     parser.add_argument(
@@ -63,6 +77,8 @@ def run(args: argparse.Namespace, out: Output) -> int:
         raise InputError("give --soc or the option soc_model, not both")
     if args.no_verify:
         options["verify"] = "off"
+    if args.model.is_dir() or args.shapes:
+        return _run_several(args, options, socs, out)
     specs = read_outline(args.model)[0]
     feed = given_inputs(specs, args.inputs)
     dims = dimensions_of(specs, feed) | dict(args.dim)
@@ -103,6 +119,52 @@ def run(args: argparse.Namespace, out: Output) -> int:
         entry["tuning"] = asdict(tuning)
     out.result({"ok": True, "compiled": compiled})
     return 0
+
+
+def _run_several(
+    args: argparse.Namespace, options: dict[str, Any], socs: Sequence[int], out: Output
+) -> int:
+    """Several graphs of one model."""
+    if args.tune or args.inputs or len(set(socs)) > 1:
+        raise InputError("--tune, --inputs and a second --soc go with one shape of one ONNX file")
+    options |= {"soc_model": socs[0]} if socs else {}
+    compile_jobs = partial(
+        compile_together,
+        options=options,
+        embed=args.embed,
+        allow_cpu=not args.no_cpu,
+        shares_weights=not (args.no_share or args.embed),
+    )
+    with out.progress(f"Compiling {args.model.name}"):
+        if not args.model.is_dir():
+            results = compile_jobs(list(_jobs_by_shape(args)))
+        elif args.shapes:
+            raise InputError(
+                "a folder takes --dim prompt=SIZE and --dim context=SIZE, not --shapes"
+            )
+        else:
+            model = args.model.absolute()
+            folder = user_path(args.out) if args.out else model.with_name(f"{model.name}_ctx")
+            results = compile_genai_folder(model, folder, dict(args.dim), compile_jobs)
+    for result in results:
+        _print(result, out)
+    out.result({"ok": True, "compiled": [asdict(result) for result in results]})
+    return 0
+
+
+def _jobs_by_shape(args: argparse.Namespace) -> Iterator[Job]:
+    """Each file is named after its sizes."""
+    destination, names = _destination(args.model, args.out), set()
+    sets = parse_value("--shapes", args.shapes, KINDS["precompile_shapes"])
+    if not sets or any(len(sizes) != 1 for each in sets for sizes in each.values()):
+        raise InputError("--shapes takes a size for each dimension, as in 'tokens=32;tokens=128'")
+    for each in sets:
+        dims = {name: size for name, (size,) in each.items()}
+        name = re.sub(r"\W", "_", "_".join(f"{name}{size}" for name, size in sorted(dims.items())))
+        if name not in names:
+            names.add(name)
+            path = destination.with_stem(f"{destination.stem}_{name}")
+            yield Job.of(args.model, path, dict(args.dim) | dims)
 
 
 def _destination(model: Path, out: str | None) -> Path:

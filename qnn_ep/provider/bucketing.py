@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _EXACT_SHAPES = 2
 # Of the runs that sizes are explained from, the first and the latest are kept.
 _FIRST_KEPT, _LATEST_KEPT = 2, 4
-# With few runs, unrelated sizes can look alike. After this many refusals, they are no accident.
+# With few runs, unrelated sizes can look alike. So many refusals in a row are no accident.
 _MOST_REFUSALS = 4
 _SHORT_FLOATS = 1024
 LEAK = "the padded graph differs"  # How a refusal starts if a rule is at fault.
@@ -59,6 +59,9 @@ class Bucketing:
     def refuse(self, reason: str) -> None:
         self.refusal, self._refusals = reason, self._refusals + 1
 
+    def accept(self) -> None:
+        self.refusal, self._refusals = "", 0
+
     def attempt(
         self, values: Mapping[str, Value], *, even_if_needless: bool = False
     ) -> tuple[SourceGraph, Padding] | None:
@@ -87,7 +90,6 @@ class Bucketing:
         except Unsupported as error:
             self.refuse(str(error))
             return None
-        self.refusal = ""
         return padded, padding
 
 

@@ -72,6 +72,7 @@ class DynamicNode(FusedNode):
         if not plan.partitions or not started:
             self.bucketing.refuse(f"with padding, {plan.refusals[0]}")
             return None
+        self.bucketing.accept()
         return Found(self._specialize_plan(plan, graph.outputs, padding), *started)
 
     def _make_room(self) -> None:

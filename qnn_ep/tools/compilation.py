@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
@@ -22,7 +22,9 @@ from qnn_ep.api import provider_of, run, session
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import BackendError, InputError, QnnWarning
 from qnn_ep.ir.tensor import Array
+from qnn_ep.options import Options
 from qnn_ep.provider.context_reader import NOTES_KEY
+from qnn_ep.provider.events import SessionState
 from qnn_ep.tools.array_files import load_arrays
 from qnn_ep.tools.inputs import InputSpec, draw_inputs, fit_inputs, input_specs, read_outline
 from qnn_ep.tools.model_files import files_read, files_written_by
@@ -64,63 +66,140 @@ def compile_model(
     `dims` fixes the symbolic dimensions. The keyword `inputs` gives the arrays, or their file, that
     the model is checked and repaired on. The other keywords are provider options.
     """
-    model, out = Path(model).expanduser(), Path(out).expanduser()
-    if out.is_dir() or is_special(out):
+    inputs, model = options.pop("inputs", None), Path(model).expanduser()
+    job = Job.of(model, Path(out).expanduser(), dims or {}, inputs)
+    return compile_together([job], options, embed=embed, allow_cpu=allow_cpu)[0]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model at one set of sizes."""
+
+    model: Path
+    out: Path
+    dims: Mapping[str, int]
+    inputs: Mapping[str, Array] | None
+    sources: tuple[Path, ...]  # The files that must not be written over.
+    has_external_data: bool
+    edited: tuple[bytes, Path] | None = None  # Compiled in its place, with its weights' folder.
+
+    @classmethod
+    def of(cls, model: Path, out: Path, dims: Mapping[str, int], inputs: Any = None) -> Job:
+        specs, has_external_data = read_outline(model)
+        given = given_inputs(specs, inputs)
+        dims = dimensions_of(specs, given) | dict(dims)
+        check_dimensions(specs, dims)
+        return cls(model, out, dims, given, tuple(files_read(model, inputs)), has_external_data)
+
+
+class _Written(NamedTuple):
+    state: SessionState
+    options: Options
+    checked_on: str | None
+    late: list[Repair]  # Made in the run, and so not in the file.
+
+
+def compile_together(
+    jobs: Sequence[Job],
+    options: Mapping[str, object],
+    *,
+    embed: bool = False,
+    allow_cpu: bool = True,
+    shares_weights: bool = False,
+) -> list[Compiled]:
+    """Into one folder. Either all are written, or none."""
+    first, sources = jobs[0].out, [path for job in jobs for path in job.sources]
+    for out in (job.out for job in jobs if job.out.is_dir() or is_special(job.out)):
         raise InputError(f"cannot write the compiled model over '{out}', which is no plain file")
-    specs, has_external_data = read_outline(model)
-    inputs = options.pop("inputs", None)
-    given, sources = given_inputs(specs, inputs), list(files_read(model, inputs))
-    refuse_overwriting([out, *files_written_by(options)], lambda: sources)
-    dims = dimensions_of(specs, given) | dict(dims or {})
-    check_dimensions(specs, dims)
+    refuse_overwriting([*(job.out for job in jobs), *files_written_by(options)], lambda: sources)
     options = {key.strip().lower(): value for key, value in options.items()}
+    config = {
+        "ep.context_embed_mode": int(embed),
+        "ep.share_ep_contexts": int(shares_weights),
+        "session.disable_cpu_ep_fallback": int(not allow_cpu),
+    }
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent)
+        first.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=f".{first.name}.", dir=first.parent)
     except OSError as error:
-        raise InputError(f"cannot write '{out}': {error.strerror}") from None
+        raise InputError(f"cannot write '{first}': {error.strerror}") from None
     with scratch:
         repairs: list[Repair] = []
         for attempt in range(_MAX_ATTEMPTS):
+            folder = Path(scratch.name, str(attempt))
+            folder.mkdir()
             # ONNX Runtime wants a suffix, and takes .ort for a format of its own.
-            staged = Path(scratch.name, str(attempt), f"{out.stem}.onnx")
-            staged.parent.mkdir()
-            # What stays on the CPU may be too large for one file, as the original was.
-            data_file = _free_name(out, sources) if has_external_data else ""
-            settings = _writing(staged, dims, data_file, embed=embed, allow_cpu=allow_cpu)
-            opened = session(model, settings, **options)
-            provider = provider_of(opened)
-            if not provider.nodes:
-                reason = next(iter(provider.refusals()), "the model has no nodes")
-                raise BackendError(f"the NPU takes no part of '{model}': {reason}")
-            checked_on = _verify(opened, given)
-            # A repair at run time is not in the file, so it is compiled again with those options.
-            if not (late := [repair for node in provider.nodes for repair in node.repairs]):
+            staged = [folder / f"{job.out.stem}.onnx" for job in jobs]
+            written = [
+                _write(job, path, options, config, is_last=shares_weights and job is jobs[-1])
+                for job, path in zip(jobs, staged, strict=True)
+            ]
+            if not (late := [repair for each in written for repair in each.late]):
                 break
             repairs += late
             together = Repair("", [change for repair in late for change in repair.changes])
-            repaired = together.applied_to(provider.options)
+            repaired = together.applied_to(written[0].options)
             options |= {key: getattr(repaired, key) for key in together.options}
-            del opened  # Its graphs go before the next are compiled.
-            shutil.rmtree(staged.parent)
+            shutil.rmtree(folder)
         else:
+            model = jobs[0].model
             raise BackendError(f"'{model}' is still wrong after {len(repairs)} repairs: {late[0]}")
-        state = provider.state()
-        checked = {p.name: checked_on if p.check == "passed" else None for p in state.partitions}
-        _note_checks(staged, checked, repairs)
-        companions = sorted(f for f in staged.parent.iterdir() if f != staged and f.stat().st_size)
-        files = [out.with_name(file.name) for file in companions]
-        refuse_overwriting(files, lambda: sources)
-        # The model goes last, so that it never names a file that is not there yet.
-        for written, path in zip((*companions, staged), (*files, out), strict=True):
-            put_in_place(written, path)
+        results = [_result(*each, repairs) for each in zip(jobs, staged, written, strict=True)]
+        companions = dict.fromkeys(file for result in results for file in result.files[1:])
+        refuse_overwriting(companions, lambda: sources)
+        # The models go last, so that none ever names a file that is not there yet.
+        for path in companions:
+            put_in_place(folder / path.name, path)
+        for job, path in zip(jobs, staged, strict=True):
+            put_in_place(path, job.out)
+    return results
+
+
+def _write(
+    job: Job,
+    path: Path,
+    options: Mapping[str, object],
+    config: Mapping[str, object],
+    *,
+    is_last: bool,
+) -> _Written:
+    settings, (source, folder) = fixed_dimensions(job.dims), job.edited or (job.model, None)
+    # What stays on the CPU may be too large for one file, as the original was.
+    data_file = _free_name(job.out, job.sources) if job.has_external_data else ""
+    for key, value in {
+        **config,
+        "ep.context_enable": 1,
+        "ep.context_file_path": path,
+        "ep.stop_share_ep_contexts": int(is_last),
+        "ep.context_model_external_initializers_file_name": data_file,
+        **({"session.model_external_initializers_file_folder_path": folder} if folder else {}),
+    }.items():
+        settings.add_session_config_entry(key, str(value))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "one model is compiled twice")  # See `_annotate`.
+        opened = session(source, settings, **options)
+    provider = provider_of(opened)
+    if not provider.nodes:
+        reason = next(iter(provider.refusals()), "the model has no nodes")
+        raise BackendError(f"the NPU takes no part of '{job.model}': {reason}")
+    checked_on = _verify(opened, job.inputs)
+    late = [repair for node in provider.nodes for repair in node.repairs]
+    return _Written(provider.state(), provider.options, checked_on, late)
+
+
+def _result(job: Job, staged: Path, written: _Written, repairs: Sequence[Repair]) -> Compiled:
+    state = written.state
+    checks = [written.checked_on if p.check == "passed" else None for p in state.partitions]
+    checked_on = written.checked_on if all(checks) else None
+    _annotate(staged, checked_on, repairs)
+    companions = sorted({file.name for file in files_read(staged) if file != staged})
     return Compiled(
-        (out, *files),
+        (job.out, *(job.out.with_name(name) for name in companions)),
         state.soc_model,
         len(state.partitions),
         sum(len(partition.nodes) for partition in state.partitions),
         state.cpu_nodes,
-        checked_on if all(checked.values()) else None,
+        checked_on,
         (*map(str, repairs), *state.repairs),
     )
 
@@ -130,21 +209,6 @@ def _free_name(out: Path, sources: Sequence[Path]) -> str:
     taken = {path.resolve() for path in sources}
     names = (f"{out.name}{'.cpu' * count}.data" for count in itertools.count())
     return next(name for name in names if out.with_name(name).resolve() not in taken)
-
-
-def _writing(
-    path: Path, dims: Mapping[str, int], data_file: str, *, embed: bool, allow_cpu: bool
-) -> ort.SessionOptions:
-    settings = fixed_dimensions(dims)
-    for key, value in {
-        "ep.context_enable": 1,
-        "ep.context_embed_mode": int(embed),
-        "ep.context_file_path": path,
-        "session.disable_cpu_ep_fallback": int(not allow_cpu),
-        "ep.context_model_external_initializers_file_name": data_file,
-    }.items():
-        settings.add_session_config_entry(key, str(value))
-    return settings
 
 
 def _verify(opened: ort.InferenceSession, given: Mapping[str, Array] | None) -> str | None:
@@ -164,7 +228,7 @@ def _verify(opened: ort.InferenceSession, given: Mapping[str, Array] | None) -> 
     return "seeded inputs" if given is None else "given inputs"
 
 
-def _note_checks(path: Path, checked: Mapping[str, str | None], repairs: Sequence[Repair]) -> None:
+def _annotate(path: Path, checked_on: str | None, repairs: Sequence[Repair]) -> None:
     import onnx
 
     model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -172,7 +236,11 @@ def _note_checks(path: Path, checked: Mapping[str, str | None], repairs: Sequenc
     for node in (node for node in model.graph.node if node.op_type == "EPContext"):
         attributes = {attribute.name: attribute for attribute in node.attribute}
         notes, name = json.loads(attributes["notes"].s), attributes["partition_name"].s.decode()
-        notes[NOTES_KEY] |= {"checked_on": checked[name], "repaired_with": remedies}
+        notes[NOTES_KEY] |= {"checked_on": checked_on, "repaired_with": remedies}
+        if name.startswith(
+            node.name
+        ):  # Qualcomm's provider finds a shared graph by its node's name.
+            node.name = name
         attributes["notes"].s = json.dumps(notes).encode()
     path.write_bytes(model.SerializeToString())
 

@@ -1,6 +1,7 @@
 """When a dynamic partition gets padded graphs, and how many it keeps."""
 
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from support import Model, assert_outputs, normal, open_session, python_calls_du
 
 import qnn_ep
 from qnn_ep.api import provider_of
+from qnn_ep.backend.worker import Job
 from qnn_ep.provider.planning import Planning
 
 
@@ -162,3 +164,22 @@ def test_explain_says_whether_sizes_can_be_padded():
     result = qnn_ep.explain(m.bytes(), dims=dims)
     assert not result.partitions[0].padded
     assert "cannot be padded: TopK 'best': it ranks along" in result.notes[0]
+
+
+def test_a_run_that_waits_for_the_compiler_holds_up_no_other_session(monkeypatch):
+    m, waiting, done, result = attention(), Event(), Event(), Job.result
+
+    def slow_once(job, seconds):
+        if not waiting.is_set():
+            waiting.set()
+            assert done.wait(30)
+        return result(job, seconds)
+
+    first = open_session(m)
+    monkeypatch.setattr(Job, "result", slow_once)
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(run, first, m, 5)
+        assert waiting.wait(30)
+        run(open_session(m), m, 6)
+        done.set()
+        held.result()
