@@ -90,3 +90,11 @@ def wide_product(rows: int, kernel: int = 1) -> bytes:
     stored = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     grid = {"step": np.float32(1e-3), "zero": np.uint16(32768), "off_centre": np.uint8(110)}
     return model(f"float{image} x", body, stored=stored, **grid)
+
+
+def cached_attention(queries: int = 1, rows: int = 1024) -> bytes:
+    body = """k = Concat<axis=2>(keys, q)  v = Concat<axis=2>(values, q)
+              t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax(s)
+              y = MatMul(p, v)"""
+    cache = f"float[1, 6, {rows}, 64]"
+    return model(f"float[1, 6, {queries}, 64] q, {cache} keys, {cache} values", body)

@@ -43,6 +43,14 @@ SWEEPS = {
         "optimize.grouped_queries._FEW_QUERIES", HUGE, 0, models.grouped_queries, "queries",
         (1, 4, 16, 32, 128),
     ),
+    "cache_queries": Sweep(
+        "optimize.caches._FEW_QUERIES", HUGE, 0, models.cached_attention, "queries",
+        (1, 4, 16, 32, 128),
+    ),
+    "cache_rows": Sweep(
+        "optimize.caches._LONG_CACHE", 0, HUGE, partial(models.cached_attention, 1), "rows",
+        (32, 64, 128, 256, 512, 2048),
+    ),
     "shuffle_channels": Sweep(
         "optimize.columns._WIDEST_SHUFFLE", HUGE, 0, models.rotation, "channels",
         (32, 64, 128, 256, 512),

@@ -24,13 +24,13 @@ from qnn_ep.compiler.fusions.matcher import Fusion, fuse
 from qnn_ep.compiler.optimize import (
     affine,
     attention,
+    caches,
     columns,
     constant_arithmetic,
     phases,
     rows,
     tables,
 )
-from qnn_ep.compiler.optimize.caches import cache_in_place
 from qnn_ep.compiler.optimize.cleanup import clean_up
 from qnn_ep.compiler.optimize.grouped_queries import grouped_queries
 from qnn_ep.compiler.optimize.half import half_weights
@@ -135,9 +135,10 @@ OPTIMIZATIONS = (
     phases.polyphase,  # It makes plain convolutions, which `fold_time` can take along.
     phases.fold_time,
     phases.dense_taps,  # On the kernels that `fold_time` left.
+    caches.scaled_queries,  # The scaling may stand between the keys' Transpose and their product.
     attention.convert_before_moves,
     attention.transposed_keys,
-    cache_in_place,  # With the Transpose of the keys out of its way.
+    caches.cache_in_place,  # With the Transpose of the keys out of its way.
     attention.softmax_in_place,
     attention.split_heads,  # It needs the two before it.
     attention.wide_softmax,  # It goes by the shape of one head.

@@ -13,7 +13,7 @@ from qnn_ep.compiler.padding.observation import Observation, host_values, observ
 from qnn_ep.compiler.padding.symbols import Symbols, cache_inputs
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import Unsupported
-from qnn_ep.ir.source import SourceGraph, Value, array_value
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value, array_value
 from qnn_ep.ir.tensor import Array
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ class Bucketing:
     def padded(self, values: Mapping[str, Value]) -> tuple[SourceGraph, Padding] | None:
         """For inputs that no graph takes yet. None if they are to get one of their own."""
         graph = self.partition.subgraph(self.model, values, bake=False)
+        if not self._runs and any(_buffer_rows(graph, node) for node in _grouped_attention(graph)):
+            return self.attempt(values)  # It may have a buffer to crop.
         is_expected = self.buckets or cache_inputs(graph)
         if len(self._runs) < (1 if is_expected else _EXACT_SHAPES):
             self.note(values)
@@ -82,7 +84,8 @@ class Bucketing:
             return None
         symbols = Symbols(graph, host, runs)
         buckets = [symbols.bucket(self.buckets, point) for point in symbols.points]
-        if [bucket.most for bucket in buckets] == symbols.points and not even_if_needless:
+        is_needless = [bucket.most for bucket in buckets] == symbols.points
+        if is_needless and not (even_if_needless or _has_idle_rows(graph, now)):
             return None
         try:
             padded, padding = pad_graph(graph, host, runs, symbols, buckets[-1])
@@ -91,6 +94,24 @@ class Bucketing:
             self.refuse(str(error))
             return None
         return padded, padding
+
+
+def _grouped_attention(graph: SourceGraph) -> list[SourceNode]:
+    return [node for node in graph.nodes if node.op == "GroupQueryAttention" and node.inputs[3]]
+
+
+def _buffer_rows(graph: SourceGraph, attention: SourceNode) -> int:
+    shape = graph.values[attention.inputs[3]].static_shape
+    return shape[2] if shape else 0
+
+
+def _has_idle_rows(graph: SourceGraph, run: Observation) -> bool:
+    """Whether a cache is a buffer that is longer than its content. A padded graph crops it."""
+    return any(
+        node.inputs[6] in run.arrays
+        and run.arrays[node.inputs[6]].item() < _buffer_rows(graph, node)
+        for node in _grouped_attention(graph)
+    )
 
 
 def _stand_in(name: str, array: Array) -> Value:

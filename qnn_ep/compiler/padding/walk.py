@@ -72,7 +72,8 @@ def _visit(p: Padder, node: SourceNode, host: Collection[str]) -> None:
     changing = (
         len(set(sizes)) > 1 for x in (*node.reads, *made) for sizes in p.symbols.histories(x)
     )
-    is_plain = not any(changing) and not any(map(p.padded_axes, node.reads))
+    has_buffer = node.op == "GroupQueryAttention"  # Its rule also crops a fixed one.
+    is_plain = not (any(changing) or any(map(p.padded_axes, node.reads)) or has_buffer)
     if is_plain and all(p.is_fixed(name) for name in node.reads if name in host):
         rule = None
     (rule or _without_padding)(p, node)

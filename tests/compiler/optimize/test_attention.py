@@ -62,3 +62,22 @@ def test_padding_rows_reach_no_reduction_over_tokens():
     m.ReduceMean(m.Add(y, 5.0), np.array([1]))
     m.Softmax(y, axis=1)
     check_optimization(m, "tile_rows")
+
+
+@pytest.mark.parametrize(
+    ("queries", "rows", "fires"), [(1, 512, True), (3, 256, True), (1, 64, False)]
+)
+def test_a_cache_is_not_copied(queries, rows, fires):
+    """As PyTorch exports it: two heads share each of the cache, and the keys are scaled."""
+    m, total = Net(), rows + queries
+
+    def present():
+        x = m.Concat(m.fed(1, 2, rows, 64), m.Tanh(m.fed(1, 2, queries, 64)), axis=2)
+        return m.Reshape(m.Expand(m.Unsqueeze(x, [2]), [1, 2, 2, total, 64]), [1, 4, total, 64])
+
+    keys = m.Transpose(m.Reshape(present(), [4, total, 64]), perm=[0, 2, 1])
+    keys = m.Mul(m.Reshape(keys, [1, 4, 64, total]), 0.125)
+    m.MatMul(m.Softmax(m.MatMul(m.fed(1, 4, queries, 64), keys)), present())
+    ops, _ = check_optimization(m, "cache_in_place", fires=fires)
+    assert "Tile" not in ops
+    assert ops.count("MatMul") == (4 if fires else 2)

@@ -284,5 +284,7 @@ def test_a_cache_grows_without_compiling_and_only_new_rows_leave_the_npu(name):
     node = run_sizes(m, CHAT)
     assert node.bucketing.refusal == ""
     several, one, prompt = node.specializations
-    assert (bool(several.padding), bool(one.padding), prompt.padding) == (True, True, None)
+    assert (bool(several.padding), bool(one.padding)) == (True, True)
+    rows = max(x.shape[2] for x in prompt.schedule.variants[0].inputs.values() if len(x.shape) > 2)
+    assert rows < 200  # A buffer is cropped from the first run on.
     assert all(np.prod(y.shape) <= 64 for y in one.schedule.variants[0].outputs.values())
