@@ -46,9 +46,9 @@ EXAMPLES = {
     ),
     "speech_to_text": Example(
         "optimum-onnx scipy soundfile",
-        "weather is nice",
+        "How are you today",
         "speech.wav",
-        "espeak-ng -s 130 -w speech.wav 'The weather is nice today.'",
+        "espeak-ng -s 130 -w speech.wav 'Good morning, how are you today?'",
     ),
     "chat": Example(
         "onnxruntime-genai onnx-ir torch transformers",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ _FIRST_KEPT, _LATEST_KEPT = 2, 4
 # With few runs, unrelated sizes can look alike. So many refusals in a row are no accident.
 _MOST_REFUSALS = 4
 _SHORT_FLOATS = 1024
+_LEAST_DB = 50  # Both graphs run on the CPU, so in float only the order of sums differs.
 LEAK = "the padded graph differs"  # How a refusal starts if a rule is at fault.
 
 
@@ -71,6 +73,10 @@ class Bucketing:
         from qnn_ep.compiler.padding.walk import pad_graph
 
         graph = self.partition.subgraph(self.model, values, bake=False)
+        for node in (node for node in graph.nodes if node.attributes.get("training_mode")):
+            # Observing it would change its inputs, which the CPU provider updates in place.
+            self.refuse(f"{node.op} '{node.label}': it takes statistics of the batch")
+            return None
         host = host_values(graph, self.partition.keyed)
         earlier = (
             run if isinstance(run, Observation) else _observed(graph, host, {**values, **run})
@@ -92,6 +98,10 @@ class Bucketing:
             _check_for_leaks(graph, padded, padding, values)
         except Unsupported as error:
             self.refuse(str(error))
+            return None
+        except Exception as error:  # A rule is at fault. The model still runs, shape by shape.
+            logging.getLogger("qnn_ep").debug("padding failed", exc_info=True)
+            self.refuse(f"{LEAK}, or is not valid: {' '.join(repr(error).split())}")
             return None
         return padded, padding
 
@@ -138,17 +148,17 @@ def _check_for_leaks(
     graph: SourceGraph, padded: SourceGraph, padding: Padding, values: Mapping[str, Value]
 ) -> None:
     """The CPU provider runs both graphs. The self-check then holds the NPU to the padded one."""
+    from qnn_ep.compiler.quantize.group_qdq import is_about_quantization
     from qnn_ep.provider.check.reference import Reference
 
     if not (started := padding.start(values)):
         raise Unsupported("a value that follows from the shapes is out of the NPU's range")
     run, given = started
     reference = Reference(graph, values, graph.producers.keys(), lambda name: False)
-    try:
-        results = Reference(padded, given, (), lambda name: False).expected
-    except Exception as error:
-        if not is_from_onnxruntime(error):
-            raise
-        raise Unsupported(f"{LEAK}, and does not run: {' '.join(str(error).split())}") from None
-    if problem := reference.problem(padding.finish(run, results)):
+    results = Reference(padded, given, (), lambda name: False).expected
+    results = padding.finish(run, results)
+    if problem := reference.problem(results):
         raise Unsupported(f"{LEAK}: {problem}")
+    is_float = not any(map(is_about_quantization, graph.nodes))
+    if is_float and (sqnr_db := reference.sqnr_db(results)) < _LEAST_DB:
+        raise Unsupported(f"{LEAK}: it has {sqnr_db:.1f} dB against the original")

@@ -319,6 +319,12 @@ class Padder:
         )
         return self.results[next(filter(None, node.outputs))]
 
+    def handed_out(self, x: Padded) -> Padded:
+        """As an output, which a node must make."""
+        if x.name in self._makers:
+            return x
+        return self.once(("output", x.name), lambda: self.emit("Identity", [x], x.layouts))
+
     def operands(self, names: Iterable[str]) -> list[Padded | None]:
         return [self.operand(name) if name else None for name in names]
 

@@ -39,7 +39,6 @@ def pad_graph(
     nodes = needed_for(handed_out, p.nodes)
     require(bool(nodes), "nothing is left for the NPU to compute")
     names = dict.fromkeys(name for node in nodes for name in (*node.reads, *node.outputs) if name)
-    require(all(name in names for name in handed_out), "it only hands on an input")
     feeds = {name: feed for name, feed in p.feeds.items() if name in names}
     values = {name: p.values[name] for name in names}
     graph = replace(
@@ -105,7 +104,5 @@ def _output(p: Padder, name: str) -> tuple[Compute, list[str]]:
     maker = p.source.producers[name]
     if maker.op == "Identity" and maker.inputs[0] in p.source.inputs:
         return p.reader(maker.inputs[0]), []
-    y = p.results[name]
-    if y.name in p.feeds or p.values[y.name].is_constant:
-        y = p.emit("Identity", [y], y.layouts)
+    y = p.handed_out(p.results[name])
     return lambda run: run.cut(run.results[y.name], y.layouts), [y.name]

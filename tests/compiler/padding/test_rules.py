@@ -192,13 +192,16 @@ DECLINED = {
     "TopK.*ranks along": lambda m, x: m.TopK(x, [2], axis=1, outputs=2),
     "LayerNormalization.*works along": lambda m, x: m.LayerNormalization(x, [1.0], axis=1),
     "Reshape.*mixes a changing axis": lambda m, x: m.Reshape(x, [8, -1, 2]),
+    "Attention.*heads change": lambda m, x: m.Attention(
+        *[m.Unsqueeze(m.Transpose(x, perm=[0, 2, 1]), [0])] * 3
+    ),
     "Det.*no rule": lambda m, x: m.Det(m.Reshape(x, [-1, 2, 2])),
 }
 
 
 @pytest.mark.parametrize("reason", DECLINED, ids=range(len(DECLINED)))
 def test_where_padding_could_leak_each_shape_is_compiled(reason):
-    m = Changing()
+    m = Changing(23)
     DECLINED[reason](m, m.floats(2, "n", 8))
     node = run_sizes(m, [{"n": n} for n in LENGTHS[:3]])
     assert re.search(reason, node.bucketing.refusal)

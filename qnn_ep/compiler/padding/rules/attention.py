@@ -26,9 +26,15 @@ def _sequence(
     """Queries, keys or values, with their heads apart or not. Their rows are the last but one."""
     layouts = p.layouts(name)
     require(len(layouts) in (3, 4), "its inputs are packed")
+    _require_fixed_heads(p, layouts)
     rows = p.bucket.packed(layouts[-2]) if rows is None else rows
     x = p.operand(name, (layouts[0] if batch is None else batch, *replaced(layouts, -2, rows)[1:]))
     return x if x.has_copies else p.filled(x, [-2])
+
+
+def _require_fixed_heads(p: Padder, layouts: Layouts) -> None:
+    sizes = (*layouts[1:-2], layouts[-1])
+    require(all(isinstance(size, int) for size in sizes), "its heads change in number or size")
 
 
 def _keys_and_values(p: Padder, names: Sequence[str], batch: Layout) -> list[Padded]:
@@ -130,6 +136,7 @@ def multi_head_attention(p: Padder, node: SourceNode) -> None:
 @pads("RotaryEmbedding")
 def rotary_embedding(p: Padder, node: SourceNode) -> None:
     x = packed(p, node.inputs[0], [-2])
+    _require_fixed_heads(p, x.layouts)
     tokens, others = (x.layouts[0], x.layouts[-2]), node.inputs[1:]
     if node.domain == _CONTRIB:  # One number is the position of the first token.
         is_first = len(p.layouts(others[0])) < 2
@@ -242,7 +249,7 @@ def _write_on_host(
     p: Padder, present: str, cache: str, rows: Padded, total: Layout, last: Padded | None
 ) -> None:
     """The cache up to the new rows, then those, then zeros."""
-    read = p.reader(cache)
+    read, rows, last = p.reader(cache), p.handed_out(rows), last and p.handed_out(last)
 
     def compute(run: Run) -> Array:
         past, new = read(run), run.cut(run.results[rows.name], rows.layouts)

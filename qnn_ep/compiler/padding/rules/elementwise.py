@@ -69,7 +69,6 @@ def dynamic_quantization(p: Padder, node: SourceNode) -> None:
 
 @pads("BatchNormalization")
 def batch_norm(p: Padder, node: SourceNode) -> None:
-    require(not node.attributes.get("training_mode"), "it takes statistics of the batch")
     x = p.operand(node.inputs[0])
     p.keep(node, [x, *p.unpadded(node.inputs[1:])], x.layouts)
 

@@ -139,15 +139,15 @@ def concat(p: Padder, node: SourceNode) -> None:
         for name, shape in zip(node.inputs, shapes, strict=True)
     ]
     p.keep(node, parts, replaced(shared, axis, joined(shape[axis] for shape in shapes)))
-    if node.inputs[0] in p.source.inputs and not any(map(p.is_fed, node.inputs[1:])):
+    if node.inputs[0] in p.source.inputs and parts[1:] and not any(map(p.is_fed, node.inputs[1:])):
         append_on_host(p, node.outputs[0], node.inputs[0], parts[1:], axis)
 
 
 def append_on_host(p: Padder, output: str, cache: str, rows: Sequence[Padded], axis: int) -> None:
     """An output that starts with a copy of an input. The NPU hands out only the new rows."""
-    if all(x.name in p.values and p.values[x.name].is_constant for x in rows):
+    if output not in p.source.output_names or any(p.values[x.name].is_constant for x in rows):
         return
-    read = p.reader(cache)
+    read, rows = p.reader(cache), list(map(p.handed_out, rows))
 
     def compute(run: Run) -> Array:
         new = (run.cut(run.results[x.name], x.layouts) for x in rows)

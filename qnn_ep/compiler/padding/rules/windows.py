@@ -74,6 +74,7 @@ def sliding(p: Padder, node: SourceNode) -> None:
     }
     _keep(p, node, x, changed)
     if node.op == "AveragePool" and past_the_end and not node.attributes.get("count_include_pad"):
+        require(max(node.attributes.get("dilations", [1])) == 1, "it has gaps at a changing edge")
         y = p.results[node.outputs[0]]
         for window in (w for w in windows if w.axis in past_the_end):
             y = _without_counting_padding(p, y, x.layouts[window.axis], window)
