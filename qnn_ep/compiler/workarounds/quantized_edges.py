@@ -1,13 +1,15 @@
-"""HTP's faults where a quantized tensor enters or leaves a graph."""
+"""The backends' faults where a quantized tensor enters or leaves a graph."""
 
 from __future__ import annotations
 
 from qnn_ep.compiler.quantize.conversions import convert
-from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
+from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.workarounds.barriers import fusion_barrier
 from qnn_ep.ir.encodings import Grid
 from qnn_ep.ir.graph import Node
+from qnn_ep.ir.tensor import FLOAT32
 
 
 @rule(
@@ -35,6 +37,21 @@ def conversions_at_the_edge(b: Editor, node: Node) -> Outputs:
         if x is not source:
             return b.emit_into(Op.Reshape, [_converted(b, source, y)], [y])
     return None
+
+
+@rule(
+    Op.Dequantize,
+    stage=FINAL,
+    where=lambda node: not node.inputs[0].is_constant,
+    when=on_cpu,
+    fault="Dequantize computes only in the first run, and then repeats that result.",
+)
+def dequantize_every_run(b: Editor, node: Node) -> Outputs:
+    """Convert does compute, though it adds the zero point where it should subtract it."""
+    x, c = node.inputs[0], Calc(b)
+    grid = Grid.of(x)
+    steps = b.emit(Op.ElementWiseRound, c.div(b.emit(Op.Convert, x, dtype=FLOAT32), grid.scale))
+    return b.cast(c.mul(c.sub(steps, 2 * grid.zero_point), grid.scale), node.output.dtype)
 
 
 def _converted(b: Editor, x: Tensor, like: Tensor) -> Tensor:
