@@ -4,6 +4,7 @@ Every size is held to the CPU provider, and all but the first must share one gra
 """
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -55,8 +56,7 @@ def run_sizes(m, runs, **options):
         is_float = all(y.dtype.kind == "f" for y in expected)
         assert_outputs(session, feed, expected, atol=4e-3 * scale if is_float else 0)
     (node,) = provider_of(session).nodes
-    node.session = session  # Closing it would empty the node.
-    return node
+    return SimpleNamespace(bucketing=node.bucketing, specializations=node.specializations)
 
 
 def check_padded(m, runs=None, graphs=1, **options):
