@@ -6,10 +6,13 @@ The worker imports this, and must start quickly, so nothing here needs numpy.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from qnn_ep import _native
 from qnn_ep.backend.status import CallError
+
+Checks: TypeAlias = Mapping[str, bool]  # The arguments of `_native.Checks`.
+NO_CHECKS: Checks = dict.fromkeys(("int32_range", "saturation", "half_range", "quiet_log"), False)
 
 
 class TensorSpec(NamedTuple):
@@ -82,7 +85,7 @@ class ProgramSpec(NamedTuple):
     label: str
     inputs: Sequence[PortSpec]
     outputs: Sequence[PortSpec]
-    checks: Mapping[str, bool]  # The arguments of `_native.Checks`.
+    checks: Checks
 
     def native(
         self, graph: _native.Graph | None, tensors: Mapping[str, _native.Tensor]

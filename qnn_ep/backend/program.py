@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from qnn_ep import _native
-from qnn_ep.backend.calls import PortSpec, ProgramSpec
+from qnn_ep.backend.calls import Checks, PortSpec, ProgramSpec
 from qnn_ep.backend.executable import Executable
 from qnn_ep.backend.marshal import numpy_type
 from qnn_ep.errors import BackendError
 from qnn_ep.ir.graph import Firing, Graph
 from qnn_ep.ir.source import ELEMENT_TYPES
 from qnn_ep.ir.tensor import Array, DType, Shape
-
-Checks: TypeAlias = Mapping[str, bool]  # The arguments of `_native.Checks`.
-NO_CHECKS: Checks = dict.fromkeys(("int32_range", "saturation", "half_range", "quiet_log"), False)
 
 
 @dataclass(eq=False)

@@ -16,9 +16,11 @@ from typing import Any
 
 from qnn_ep import _native
 from qnn_ep.backend.calls import ProgramSpec, Setup, build
+from qnn_ep.backend.litter import litter
 
 # Opening a model and its first run usually follow each other sooner. Starting again is cheap.
 _IDLE_SECONDS = 10
+_HTP = 6  # Its backend id.
 
 
 @cache
@@ -52,7 +54,9 @@ def finalize(stream: Iterable[Any], setup: Setup, name: str, configs: Sequence[A
 def run(stream: Iterable[Any], setup: Setup, name: str, spec: ProgramSpec) -> list[bytearray]:
     """`stream` has the context binary, and then the inputs."""
     binary, *inputs = stream
-    graphs = _native.describe_binary(setup.system_library, binary)[2]
+    backend_id, _, graphs = _native.describe_binary(setup.system_library, binary)
+    if backend_id == _HTP:
+        litter(_context(setup, None))
     tensors = {x.name: x for each in graphs if each[0] == name for x in (*each[1], *each[2])}
     graph = _native.Graph(_context(setup, binary), name, [], 0, True)
     return spec.native(graph, tensors).run(inputs)

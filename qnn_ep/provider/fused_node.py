@@ -10,9 +10,9 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qnn_ep import _native
-from qnn_ep.backend.calls import ProgramSpec
+from qnn_ep.backend.calls import NO_CHECKS, Checks, ProgramSpec
 from qnn_ep.backend.library import forward_log
-from qnn_ep.backend.program import NO_CHECKS, Checks, Port, Variant
+from qnn_ep.backend.program import Port, Variant
 from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal, RefusedAt
 from qnn_ep.compiler.partition.remedies import Remedy, Repair

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from qnn_ep.compiler.rule import Editor, Outputs, on_cpu, on_htp, rule
+import numpy as np
+
+from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_cpu, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, Tensor, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.maths import add, multiply, power, reduced
-from qnn_ep.ir.chips import TILE_DEPTH
-from qnn_ep.ir.graph import Node
+from qnn_ep.ir import constants
+from qnn_ep.ir.chips import TILE_DEPTH, TILE_HEIGHT
+from qnn_ep.ir.encodings import Grid, real
+from qnn_ep.ir.graph import Graph, Node
+from qnn_ep.ir.tensor import FLOAT16, HALF_MAX
 
 _NEGLIGIBLE_GAP = 32  # exp(-32) is lost in a sum that holds exp(0), also in float32.
 
@@ -31,6 +36,33 @@ def rms_norm_of_heads(b: Editor, node: Node) -> Outputs:
         return None
     rows = b.reshape(x, (-1, x.shape[-1]))
     return b.reshape(b.remake(node, [rows, *parameters], y.like(rows.shape), axes=[1]), y.shape)
+
+
+@rule(
+    Op.GroupNorm, stage=FINAL, when=on_htp, where=lambda node: node.output.encoding,
+    fault="In a graph with a depthwise convolution or an AveragePool, a quantized GroupNorm of a "
+    "low image with over 32 channels can read what an earlier graph left in memory.",
+)  # fmt: skip
+def group_norm_with_depthwise(b: Editor, node: Node) -> Outputs:
+    """One group is a LayerNorm of the image. More are right in half precision."""
+    (x, *parameters), y = node.inputs, node.output
+    if x.height > TILE_HEIGHT or x.shape[-1] <= TILE_DEPTH or not b.analysis(_has_depthwise):
+        return None
+    if node.params["group"] == 1:
+        channel_of = np.tile(np.arange(x.shape[-1]), x.height * x.width)
+        spread = [b.reshape(constants.taken(p, channel_of, 0), x.shape[1:]) for p in parameters]
+        axes = range(1, x.rank)
+        return b.emit_into(
+            Op.LayerNorm, [x, *spread], [y], axes=axes, epsilon=node.params["epsilon"]
+        )
+    require(Grid.of(x).reach <= HALF_MAX, "the GroupNorm's input is beyond half precision")
+    halves = [b.constant(real(each), FLOAT16) for each in parameters]
+    image = b.emit(Op.Dequantize, x, dtype=FLOAT16)
+    return b.emit_into(Op.Quantize, [b.remake(node, [image, *halves], image)], [y])
+
+
+def _has_depthwise(graph: Graph) -> bool:
+    return any(node.op in (Op.DepthWiseConv2d, Op.PoolAvg2d) for node in graph.nodes)
 
 
 @rule(Op.LogSoftmax, when=on_htp, fault="LogSoftmax over a single element is not 0.")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qnn_ep.backend.program import NO_CHECKS
+from qnn_ep.backend.calls import NO_CHECKS
 from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.on_cpu import CpuGraph

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from qnn_ep._util import progress
 from qnn_ep._util.reference import is_from_onnxruntime
-from qnn_ep.backend.program import NO_CHECKS, Variant
+from qnn_ep.backend.calls import NO_CHECKS
+from qnn_ep.backend.program import Variant
 from qnn_ep.compiler.fusions.masks import is_absorbed
 from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.plan import Partition
