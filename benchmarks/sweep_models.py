@@ -98,3 +98,8 @@ def cached_attention(queries: int = 1, rows: int = 1024) -> bytes:
               y = MatMul(p, v)"""
     cache = f"float[1, 6, {rows}, 64]"
     return model(f"float[1, 6, {queries}, 64] q, {cache} keys, {cache} values", body)
+
+
+def recurrent(inputs: int) -> bytes:
+    gates = {"w": weights(1, 1024, inputs), "r": weights(1, 1024, 256)}
+    return model(f"float[16, 1, {inputs}] x", "y = LSTM<hidden_size=256>(x, w, r)", **gates)

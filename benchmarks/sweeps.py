@@ -69,6 +69,10 @@ SWEEPS = {
     "float_blocks": Sweep(
         "optimize.low_bit._FEW_ROWS", HUGE, 0, models.float_blocks, "rows", (1, 16, 64, 128, 256)
     ),
+    "joined_gates": Sweep(
+        "builders.recurrent._FEW_INPUT_WEIGHTS", HUGE, 0, models.recurrent, "inputs, 256 units",
+        (64, 256, 512, 1024, 2048),
+    ),
     "int16_weights": Sweep(
         "quantize.operands._SMALL_PRODUCT", HUGE, 0, models.wide_product, "rows of 32 by 32",
         (4, 16, 64, 256, 1024),

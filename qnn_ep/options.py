@@ -177,7 +177,8 @@ class Options:
     htp_graph_finalization_optimization_mode: int = option(
         choice("0", "1", "2", "3", result=int),
         0,
-        "From 1 to 3, HTP's compiler works longer; 0 is its default.",
+        "From 1 to 3, HTP's compiler works longer. 0 is its default in float, and 3 for quantized "
+        "graphs unless `rewrites=-longer_finalize`.",
     )
     qnn_context_priority: str = option(
         choice(*CONTEXT_PRIORITIES),

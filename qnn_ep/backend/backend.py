@@ -164,7 +164,7 @@ class Backend:
             return None
         from qnn_ep.backend.worker import Job
 
-        arguments = self._setup, name, configs.graph_configs(self.options, self.target)
+        arguments = self._setup, name, configs.graph_configs(self.options, self.target, graph)
         return Job("finalize", arguments, lambda: graph_calls(graph))
 
     def compile(
@@ -204,7 +204,7 @@ class Backend:
     ) -> Executable:
         if job:
             # With a longer optimization, the backend may search for many times as long.
-            effort = 1 + 3 * self.options.htp_graph_finalization_optimization_mode
+            effort = 1 + 3 * configs.optimization_mode(self.options, graph)
             seconds = self.options.backend_timeout_seconds or patience * effort
             try:
                 with self._giving_way():
@@ -216,7 +216,7 @@ class Backend:
                     raise
         context = context or self.new_context()
         level = profile.LEVELS[self.options.profiling_level]
-        settings = configs.graph_configs(self.options, self.target)
+        settings = configs.graph_configs(self.options, self.target, graph)
         native = _native.Graph(context, name, settings, level, False)
         tensors = build(native, graph_calls(graph))
         inputs, outputs = ({n: tensors[n] for n in edge} for edge in (graph.inputs, graph.outputs))

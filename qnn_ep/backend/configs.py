@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from typing import TypeAlias
 
+from qnn_ep.ir.graph import Graph
 from qnn_ep.ir.target import Target
 from qnn_ep.options import CONTEXT_PRIORITIES, Options
 
@@ -49,9 +50,13 @@ def context_configs(options: Options, target: Target, shares_weights: bool = Fal
     return configs if target.is_htp else []
 
 
-def graph_configs(options: Options, target: Target) -> list[Config]:
+def optimization_mode(options: Options, graph: Graph) -> int:
+    return options.htp_graph_finalization_optimization_mode or graph.optimization_mode
+
+
+def graph_configs(options: Options, target: Target, graph: Graph) -> list[Config]:
     configs = []
-    if mode := options.htp_graph_finalization_optimization_mode:
+    if mode := optimization_mode(options, graph):
         configs.append(_custom(_GRAPH_OPTIMIZATION, "If", _OPTIMIZATION_FINALIZE_FLAG, mode))
     if options.enable_htp_fp16_precision:
         configs.append(_custom(_GRAPH_PRECISION, "I", _PRECISION_HALF))

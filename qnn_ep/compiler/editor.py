@@ -72,14 +72,6 @@ class Editor(Emitter):
         """`node` again on other inputs, with a new output that resembles `like`."""
         return self.emit_into(node.op, inputs, [like.like()], **{**node.params, **params})[0]
 
-    def split(self, x: Tensor, count: int, axis: int) -> Sequence[Tensor]:
-        """Equal parts."""
-        axis = self.axis(x, axis)
-        size = x.shape[axis] // count
-        parts = [x.like((*x.shape[:axis], size, *x.shape[axis + 1 :])) for _ in range(count)]
-        cuts = range(size, x.shape[axis], size)
-        return self.emit_into(Op.Split, [x], parts, axis=axis, split_index=cuts)
-
     def pad(self, x: Tensor, axis: int, before: int, after: int) -> Tensor:
         """Pad one axis with zeros."""
         if not before and not after:

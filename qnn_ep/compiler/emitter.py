@@ -174,6 +174,16 @@ class Emitter:
         ranges[self.axis(x, axis)] = range(x.shape[axis])[start:stop:step]
         return self.select_ranges(x, ranges)
 
+    def split(self, x: Tensor, count: int, axis: int = -1) -> Sequence[Tensor]:
+        """Equal parts."""
+        axis = self.axis(x, axis)
+        size = x.shape[axis] // count
+        if x.is_constant or count == 1:
+            return [self.slice(x, axis, i * size, (i + 1) * size) for i in range(count)]
+        parts = [x.like((*x.shape[:axis], size, *x.shape[axis + 1 :])) for _ in range(count)]
+        cuts = range(size, x.shape[axis], size)
+        return self.emit_into(Op.Split, [x], parts, axis=axis, split_index=cuts)
+
     def select_ranges(self, x: Tensor, ranges: Sequence[range]) -> Tensor:
         """Keep the given indices of each axis."""
         if all(r == range(size) for r, size in zip(ranges, x.shape, strict=True)):

@@ -156,6 +156,7 @@ FINAL = _rules(
         conv,
         element_types,
         indexing,
+        normalization,
         products,
         quantized_edges,
         sampling,

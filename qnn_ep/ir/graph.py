@@ -52,6 +52,7 @@ class Graph:
     outputs: Mapping[str, Tensor]
     nodes: Sequence[Node]
     trace: tuple[Firing, ...] = ()  # The rules that made it what it is.
+    optimization_mode: int = 0  # For the backend's compiler, unless the user has chosen one.
 
     def producers(self) -> dict[Tensor, Node]:
         return {tensor: node for node in self.nodes for tensor in node.outputs}

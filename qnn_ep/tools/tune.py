@@ -18,6 +18,7 @@ import onnxruntime as ort
 from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of, session
 from qnn_ep.backend.profile import ESTIMATED_CYCLES, UNCOSTED_OPS
+from qnn_ep.compiler.optimize.effort import longer_finalize
 from qnn_ep.compiler.pipeline import OPTIMIZATIONS
 from qnn_ep.errors import BackendError, Error
 from qnn_ep.ir import chips
@@ -117,7 +118,7 @@ def _soc_with_estimates(soc: int | None) -> int:
 def _changes(
     forced: tuple[str, ...], mode_is_set: bool, fired: frozenset[str]
 ) -> Iterator[tuple[str, str]]:
-    if not mode_is_set:
+    if not mode_is_set and longer_finalize.name not in fired:
         yield _MODE, "3"
     named = {name.lower().removeprefix("-") for name in forced}
     for step in reversed(OPTIMIZATIONS):

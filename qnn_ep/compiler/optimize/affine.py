@@ -5,14 +5,23 @@ from __future__ import annotations
 import numpy as np
 
 from qnn_ep.compiler.optimize.constant_arithmetic import with_constant, would_vanish
+from qnn_ep.compiler.quantize.kinds import channel_axis
 from qnn_ep.compiler.quantize.operands import Needs, norm_operands
 from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.ir import constants
-from qnn_ep.ir.encodings import Grid, bias_constant, real
+from qnn_ep.ir.encodings import (
+    INT8,
+    Grid,
+    bias_constant,
+    centred,
+    reach_by_channel,
+    real,
+    symmetric_constant,
+)
 from qnn_ep.ir.graph import Node, is_move, on_floats
 from qnn_ep.ir.ops import NORMS
-from qnn_ep.ir.tensor import HALF_MAX, Array
+from qnn_ep.ir.tensor import FLOAT32, HALF_MAX, Array
 
 # Each takes an input, weights, and a bias on the last axis of its output.
 _WEIGHTED = (
@@ -51,10 +60,11 @@ def fold_affine(b: Editor, node: Node) -> Outputs:
     Op.ElementWiseAdd, Op.ElementWiseMultiply, stage=OPTIMIZE, tuned=True,
     where=lambda node: node.output.encoding,
     condition="The tensor between, which is then neither rounded nor saturated, has a range on "
-    "both sides of zero. After a product, the sum's range exceeds it by an eighth at most.",
+    "both sides of zero. After a product, the result's range exceeds it by an eighth at most, "
+    "and a gain needs 16 bits.",
 )  # fmt: skip
 def fold_quantized_affine(b: Editor, node: Node) -> Outputs:
-    """Moves an offset for each channel into a quantized product, or a gain too into a norm."""
+    """Moves a gain or an offset for each channel into the quantized product or norm before it."""
     if not (found := _gain_and_offset(node)) or not (maker := _maker(b, found[0])):
         return None
     (x, gain, offset), (source, w, *bias) = found, maker.inputs
@@ -71,13 +81,35 @@ def fold_quantized_affine(b: Editor, node: Node) -> Outputs:
         needs = Needs(wide=False, wide_weights=False, exact=False)
         operands = norm_operands(b, [source, scaled, new_bias], needs)
         return _merged(b, maker, node, operands) if operands[0] is source else None
+    if gain is not None:
+        if x.dtype.itemsize == 1:
+            return None  # Scales by channel cost an 8-bit product more than the Mul does.
+        ends = np.outer((low, high), gain)
+        low, high = ends.min(), ends.max()
+        if not (with_gain := _quantized_scaled(w, gain, channel_axis(maker))):
+            return None
+        w = with_gain
     least, most = Grid.of(node.output).bounds
     overshoot = max(most - high - offset.min(), low + offset.max() - least)
-    if gain is not None or overshoot > _MOST_OVERSHOOT * (high - low):
+    if overshoot > _MOST_OVERSHOOT * (high - low):
         return None
     assert w.encoding
     steps = bias_constant(new_bias, Grid.of(source).scale * np.array(w.encoding.scales))
     return steps and _merged(b, maker, node, [source, w, steps])
+
+
+def _quantized_scaled(w: Tensor, gain: Array, axis: int | None) -> Tensor | None:
+    """The gain's size goes into each channel's scale, and its sign into the integers."""
+    if axis is None or w.dtype.itemsize > 1 or w.blocks or not w.encoding or w.encoding.bits:
+        return None
+    if w.shape[axis] != gain.size:
+        return None
+    shape = [-1 if each == axis else 1 for each in range(w.rank)]
+    scaled = constants.deferred(w.shape, FLOAT32, lambda: real(w) * gain.reshape(shape), w)
+    # A channel that reaches beyond 127 steps is rounded afresh, as HTP would do.
+    stretch = np.maximum(1, reach_by_channel(centred(w), axis) / 127)
+    scales = np.array(w.encoding.scales) * stretch * np.where(gain == 0, 1, np.abs(gain))
+    return symmetric_constant(scaled, INT8, scales, axis)
 
 
 def _maker(b: Editor, x: Tensor) -> Node | None:

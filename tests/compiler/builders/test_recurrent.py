@@ -61,3 +61,20 @@ def test_other_activations(backend):
 
 def test_a_long_sequence_is_declined():
     check_declined(single("GRU", normal(513, 1, 3), *weights("GRU"), hidden_size=4), "time steps")
+
+
+@pytest.mark.parametrize("op", GATES)
+@pytest.mark.parametrize(("steps", "inputs"), [(5, 24), (3, 6000)])
+def test_units_that_do_not_fill_their_tiles(op, steps, inputs):
+    w, r = weights(op, 2, inputs, 40)
+    operands = [normal(steps, 2, inputs), w / inputs**0.5, r / 3, normal(2, GATES[op] * 80) / 4]
+    operands += [None, normal(2, 2, 40)]
+    if op == "LSTM":
+        operands += [normal(2, 2, 40, seed=1), normal(2, 120, scale=0.3)]
+    attributes = {"direction": "bidirectional", "hidden_size": 40}
+    check(single(op, *operands, outputs=2 + (op == "LSTM"), **attributes), atol=5e-3)
+
+
+def test_the_longest_sequence():
+    w, r = weights("RNN")
+    check(single("RNN", normal(512, 1, 3), w, r, hidden_size=4), atol=5e-3)

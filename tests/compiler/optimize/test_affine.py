@@ -54,6 +54,16 @@ def test_a_quantized_bias(kind):
     assert "ElementWiseAdd" not in on
 
 
+@pytest.mark.parametrize("axis", [None, 1])
+def test_a_quantized_layer_scale(axis):
+    m, gain = Net(U16), normal(64, scale=0.2) * (np.arange(64) > 0)  # Of each sign, and zero.
+    w = m.weights(256, 64, fan_in=256, axis=axis)
+    y = m.held(m.MatMul(m.fed(1, 32, 256), w))
+    m.held(m.Mul(y, m.held(m.constant(gain), -1.0, 1.0)), -2.0, 2.0)
+    on, _ = check_optimization(m, "fold_quantized_affine", against_float=axis is None)
+    assert "ElementWiseMultiply" not in on
+
+
 @pytest.mark.parametrize(("low", "high"), [(0.0, 6.0), (-1.0, 1.0)])
 def test_a_range_that_clamps_is_kept(low, high):
     check_optimization(biased(U16, low, high), "fold_quantized_affine", fires=False)
