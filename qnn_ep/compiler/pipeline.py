@@ -32,6 +32,7 @@ from qnn_ep.compiler.optimize import (
     tables,
 )
 from qnn_ep.compiler.optimize.cleanup import clean_up
+from qnn_ep.compiler.optimize.effort import longer_finalize
 from qnn_ep.compiler.optimize.grouped_queries import grouped_queries
 from qnn_ep.compiler.optimize.half import half_weights
 from qnn_ep.compiler.optimize.layout import optimize_layout
@@ -144,7 +145,8 @@ OPTIMIZATIONS = (
     attention.wide_softmax,  # It goes by the shape of one head.
     rows.merge_batches,  # Into the sequences that `tile_rows` takes.
     rows.tile_rows,  # It goes by the shape of one head, too.
-    half_weights,  # Last, so that no other has to see through its casts.
+    half_weights,  # So late that no other has to see through its casts.
+    longer_finalize,
 )
 
 # Faults between neighbours. They wait until nothing else will bring two ops together.
