@@ -51,7 +51,8 @@ ARGUMENTS = {
     "demo": "--out",
     "backends": "--install",
     "run": f"{MODEL} --out --record --min-sqnr",
-    "compile": f"{MODEL} --soc --out --embed --no-cpu --tune --no-verify --shapes --no-share",
+    "compile": f"{MODEL} --soc --out --embed --no-cpu --tune --no-verify --shapes --no-share "
+    "--bound",
     "explain": f"{MODEL} --all",
     "compare": f"{MODEL} --reference --out --min-sqnr --all",
     "profile": f"{MODEL} --trace --all",

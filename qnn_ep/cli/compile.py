@@ -53,6 +53,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="several sets of sizes, as in 'tokens=32;tokens=128', for one file each",
     )
     parser.add_argument(
+        "--bound",
+        type=int,
+        metavar="SIZE",
+        help="the most for a size that depends on data, such as the frames of synthesized speech",
+    )
+    parser.add_argument(
         "--no-share",
         action="store_true",
         help="give each of several graphs its own copy of the weights, as the emulator needs",
@@ -87,6 +93,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
     destination = _destination(args.model, args.out)
     refuse_overwriting([destination], lambda: files_read(args.inputs))
     keywords = {"dims": dims, "embed": args.embed, "allow_cpu": not args.no_cpu, **options}
+    keywords["bound"] = args.bound
     # With --dim beside them, the inputs may have other sizes than the compiled model.
     if dimensions_of(specs, feed).items() <= dims.items():
         keywords["inputs"] = feed
@@ -125,8 +132,10 @@ def _run_several(
     args: argparse.Namespace, options: dict[str, Any], socs: Sequence[int], out: Output
 ) -> int:
     """Several graphs of one model."""
-    if args.tune or args.inputs or len(set(socs)) > 1:
-        raise InputError("--tune, --inputs and a second --soc go with one shape of one ONNX file")
+    if args.tune or args.inputs or args.bound is not None or len(set(socs)) > 1:
+        raise InputError(
+            "--tune, --inputs, --bound and a second --soc go with one shape of one ONNX file"
+        )
     options |= {"soc_model": socs[0]} if socs else {}
     compile_jobs = partial(
         compile_together,

@@ -148,15 +148,23 @@ def _check_for_leaks(
     graph: SourceGraph, padded: SourceGraph, padding: Padding, values: Mapping[str, Value]
 ) -> None:
     """The CPU provider runs both graphs. The self-check then holds the NPU to the padded one."""
-    from qnn_ep.compiler.quantize.group_qdq import is_about_quantization
     from qnn_ep.provider.check.reference import Reference
 
     if not (started := padding.start(values)):
         raise Unsupported("a value that follows from the shapes is out of the NPU's range")
     run, given = started
-    reference = Reference(graph, values, graph.producers.keys(), lambda name: False)
     results = Reference(padded, given, (), lambda name: False).expected
-    results = padding.finish(run, results)
+    require_no_leak(graph, values, padding.finish(run, results))
+
+
+def require_no_leak(
+    graph: SourceGraph, values: Mapping[str, Value], results: Mapping[str, Array]
+) -> None:
+    """`results` are what the CPU provider makes of a padded form of the graph."""
+    from qnn_ep.compiler.quantize.group_qdq import is_about_quantization
+    from qnn_ep.provider.check.reference import Reference
+
+    reference = Reference(graph, values, graph.producers.keys(), lambda name: False)
     if problem := reference.problem(results):
         raise Unsupported(f"{LEAK}: {problem}")
     is_float = not any(map(is_about_quantization, graph.nodes))

@@ -135,9 +135,11 @@ class Planning:
             warnings.warn(message, QnnWarning, stacklevel=2)
         open_shapes = [r for r in plan.refusals if r.stage is RefusedAt.SHAPE]
         if open_shapes and self._config.writes_context and self.allows_cpu:
+            has_layers = any(r.node.op in ("Conv", "ConvTranspose") for r in open_shapes)
+            hint = "; `compile --bound` takes a size that depends on data" if has_layers else ""
             warnings.warn(
                 f"a compiled model needs fixed shapes, so {count(len(open_shapes), 'node')} will "
-                f"run on the CPU: {open_shapes[0]}",
+                f"run on the CPU: {open_shapes[0]}{hint}",
                 QnnWarning,
                 stacklevel=2,
             )

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from qnn_ep.api import provider_of, run, session
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import BackendError, InputError, QnnWarning
 from qnn_ep.ir.tensor import Array
-from qnn_ep.options import Options
+from qnn_ep.options import Options, integer, parse_options, parse_value
 from qnn_ep.provider.context_reader import NOTES_KEY
 from qnn_ep.provider.events import SessionState
 from qnn_ep.tools.array_files import load_arrays
@@ -64,11 +64,31 @@ def compile_model(
     """Write `model` as an EPContext model at `out`, replacing it only if all goes well.
 
     `dims` fixes the symbolic dimensions. The keyword `inputs` gives the arrays, or their file, that
-    the model is checked and repaired on. The other keywords are provider options.
+    the model is checked and repaired on, and `bound` the most for a size that depends on data. The
+    other keywords are provider options.
     """
     inputs, model = options.pop("inputs", None), Path(model).expanduser()
     job = Job.of(model, Path(out).expanduser(), dims or {}, inputs)
-    return compile_together([job], options, embed=embed, allow_cpu=allow_cpu)[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        if (bound := options.pop("bound", None)) is not None:
+            size = parse_value("bound", bound, integer("a size"))
+            job, options = _with_bound(job, options, size, Path(scratch))
+        return compile_together([job], options, embed=embed, allow_cpu=allow_cpu)[0]
+
+
+def _with_bound(
+    job: Job, options: Mapping[str, object], bound: int, scratch: Path
+) -> tuple[Job, dict[str, object]]:
+    from qnn_ep.compiler.padding.standalone import HOST_NODES
+    from qnn_ep.tools.bounded import bounded
+    from qnn_ep.tools.simplified import simplified
+
+    feed = job.inputs or draw_inputs(read_outline(job.model)[0], job.dims)
+    model = bounded(simplified(job.model, job.dims, scratch), bound, feed)
+    options = {key.strip().lower(): value for key, value in options.items()}
+    on_cpu = *parse_options(options).cpu_nodes, f"{HOST_NODES}*"
+    edited = replace(job, dims={}, edited=(model.SerializeToString(), scratch))
+    return edited, options | {"cpu_nodes": on_cpu}
 
 
 @dataclass(frozen=True)

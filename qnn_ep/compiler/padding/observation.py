@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Protocol, TypeVar
 
 from qnn_ep.compiler.partition.on_cpu import CpuGraph
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 from qnn_ep.ir.tensor import Array, Shape
 
+
+class _Node(Protocol):
+    @property
+    def reads(self) -> Sequence[str]: ...
+    @property
+    def outputs(self) -> Sequence[str]: ...
+
+
+_AnyNode = TypeVar("_AnyNode", bound=_Node)
 READS_ONLY_SHAPES = ("Shape", "Size")
 # With more weights than this, a product is a layer of the model, and belongs on the NPU.
 _LAYER_ELEMENTS = 1024
@@ -70,7 +80,7 @@ def observe(graph: SourceGraph, host: Collection[str], given: Mapping[str, Value
     )
 
 
-def needed_for(names: Iterable[str], nodes: Iterable[SourceNode]) -> list[SourceNode]:
+def needed_for(names: Iterable[str], nodes: Iterable[_AnyNode]) -> list[_AnyNode]:
     """Those of the nodes that the values are computed by, in their order."""
     needed, kept = set(names), []
     for node in reversed(list(nodes)):

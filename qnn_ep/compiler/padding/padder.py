@@ -60,6 +60,8 @@ class Padder:
         self.results: dict[str, Padded] = {}  # Of the source's nodes.
         # Outputs that the host puts together, each with the padded values that it needs.
         self.assembled: dict[str, tuple[Compute, list[str]]] = {}
+        self.padded_inputs: dict[str, tuple[str, Layouts]] = {}  # See `Padding`.
+        self.cut_outputs: dict[str, tuple[str, Layouts]] = {}
         self.label = ""  # New nodes go by that of the node that they serve.
         self._made: dict[Hashable, Padded] = {}
         self._makers: dict[str, SourceNode] = {}
@@ -171,7 +173,10 @@ class Padder:
                 raise Misfit
             return run.pad(array, layouts)
 
-        return self.feed(compute, layouts, self.dtype(name), None if name in self.values else name)
+        fed = self.feed(compute, layouts, self.dtype(name), None if name in self.values else name)
+        if name in self.source.inputs:
+            self.padded_inputs[fed.name] = name, layouts
+        return fed
 
     def arranged(self, x: Padded, layouts: Layouts) -> Padded:
         for axis, (own, wanted) in enumerate(zip(x.layouts, layouts, strict=True)):

@@ -19,6 +19,14 @@ from qnn_ep.ir.source import SourceGraph, SourceNode
 _DOMAINS = ("", "com.microsoft")
 
 
+class Unpaddable(Unsupported):
+    """Padding could leak into `node`."""
+
+    def __init__(self, node: SourceNode, cause: Unsupported) -> None:
+        super().__init__(f"{node.op} '{node.label}': {cause}")
+        self.node = node
+
+
 def pad_graph(
     source: SourceGraph,
     host: Collection[str],
@@ -26,14 +34,14 @@ def pad_graph(
     symbols: Symbols,
     bucket: Bucket,
 ) -> tuple[SourceGraph, Padding]:
-    """The graph at the bucket's sizes. `Unsupported` names a node that padding could leak into."""
+    """The graph at the bucket's sizes. Raises `Unsupported`."""
     p = Padder(source, host, observations, symbols, bucket)
     for node in source.nodes:
         p.label = node.label
         try:
             _visit(p, node, host)
         except Unsupported as error:
-            raise Unsupported(f"{node.op} '{node.label}': {error}") from None
+            raise Unpaddable(node, error) from None
     outputs = {name: p.assembled.get(name) or _output(p, name) for name in source.outputs}
     handed_out = tuple(dict.fromkeys(name for _, names in outputs.values() for name in names))
     nodes = needed_for(handed_out, p.nodes)
@@ -55,6 +63,8 @@ def pad_graph(
         feeds,
         {name: v for name, v in values.items() if v.is_constant and name not in source.values},
         {name: compute for name, (compute, _) in outputs.items()},
+        p.padded_inputs,
+        p.cut_outputs,
     )
     return graph, padding
 
@@ -105,4 +115,5 @@ def _output(p: Padder, name: str) -> tuple[Compute, list[str]]:
     if maker.op == "Identity" and maker.inputs[0] in p.source.inputs:
         return p.reader(maker.inputs[0]), []
     y = p.handed_out(p.results[name])
+    p.cut_outputs[name] = y.name, y.layouts
     return lambda run: run.cut(run.results[y.name], y.layouts), [y.name]
