@@ -31,15 +31,17 @@ if TYPE_CHECKING:
     from qnn_ep.tools.compilation import Compiled, compile_model
     from qnn_ep.tools.explanation import Explanation, explain
     from qnn_ep.tools.profiling import Profile, profile
+    from qnn_ep.tools.quantizer.quantize import quantize
+    from qnn_ep.tools.quantizer.result import Quantization
     from qnn_ep.tools.reporting import Report, report
 
 __all__ = [
     "BackendError", "Comparison", "Compiled", "Const", "Emitter", "Error", "Event", "Explanation",
-    "InputError", "Op", "OpDef", "OptionError", "PartitionState", "Profile", "QnnWarning", "Report",
-    "SessionState", "Tensor", "Unsupported", "add_listener", "builder", "compare", "compile_model",
-    "explain", "get_ep_name", "get_ep_names", "get_library_path", "get_recorder_path", "profile",
-    "record", "register", "remove_builder", "remove_listener", "report", "require", "session",
-    "state",
+    "InputError", "Op", "OpDef", "OptionError", "PartitionState", "Profile", "QnnWarning",
+    "Quantization", "Report", "SessionState", "Tensor", "Unsupported", "add_listener", "builder",
+    "compare", "compile_model", "explain", "get_ep_name", "get_ep_names", "get_library_path",
+    "get_recorder_path", "profile", "quantize", "record", "register", "remove_builder",
+    "remove_listener", "report", "require", "session", "state",
 ]  # fmt: skip
 
 # Searched in this order, on first use of a name: pytest imports the package in every user's suite.
@@ -56,6 +58,7 @@ _HOMES = (
     "tools.comparison",
     "tools.profiling",
     "tools.reporting",
+    "tools.quantizer.quantize",
 )
 
 

@@ -34,6 +34,18 @@ def check_readable(path: Path, what: str) -> None:
         raise InputError(f"the {what} '{path}' {problem}")
 
 
+def check_writable(path: Path) -> None:
+    """So that long work does not end in this error."""
+    if path.is_dir():
+        raise InputError(f"'{path}' is a folder; give the name of a file")
+    if not is_special(path):
+        try:
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except OSError as error:
+            raise InputError(f"cannot write '{path}': {error.strerror}") from None
+
+
 def is_special(path: Path) -> bool:
     """Whether it is a FIFO, a device or a socket, or a link to one."""
     return path.exists() and not path.is_file() and not path.is_dir()

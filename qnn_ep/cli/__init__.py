@@ -15,7 +15,7 @@ from qnn_ep.cli.output import Output, private_stdout
 from qnn_ep.errors import Error, InputError
 
 COMMANDS = (
-    "demo", "backends", "run", "compile", "explain", "compare", "profile", "report",
+    "demo", "backends", "run", "quantize", "compile", "explain", "compare", "profile", "report",
     "record", "replay", "render", "show", "reduce",
 )  # fmt: skip
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130

@@ -41,6 +41,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=SIZE",
         help="the size of a symbolic dimension; may be repeated",
     )
+    add_option_argument(parser)
+
+
+def add_option_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--option",
         type=_pair,

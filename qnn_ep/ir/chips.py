@@ -15,6 +15,7 @@ class Chip(NamedTuple):
     has_half: bool = True  # Without half precision, the emulator computes floats in float32.
     has_estimates: bool = False  # The compiler reports its cycle estimate.
     slow_8_bit_softmax: bool = False  # Its 16-bit Softmax is the faster one.
+    has_wide_weights: bool = True
 
 
 CHIPS = (
@@ -70,3 +71,9 @@ EMULATED_BY_ARCHITECTURE = {0: DEFAULT_ON_EMULATOR, 68: 30, 69: 36, 73: 60, 75: 
 
 def chip(number: int) -> Chip:
     return next((each for each in CHIPS if each.number == number), Chip(number, str(number)))
+
+
+def with_estimates(wanted: Chip) -> Chip:
+    """The chip itself, or one like it for which the compiler reports cycles."""
+    alike = (each for each in (wanted, *CHIPS) if each.has_half == wanted.has_half)
+    return next(each for each in alike if each.has_estimates)

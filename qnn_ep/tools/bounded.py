@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from qnn_ep._util.reference import cpu_session, is_from_onnxruntime
+from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.compiler.padding.layouts import Bucket
 from qnn_ep.compiler.padding.observation import host_values, needed_for, observe
 from qnn_ep.compiler.padding.standalone import standalone
@@ -27,7 +27,6 @@ from qnn_ep.ir.source import DTYPES, PACKED, SourceGraph, SourceNode, Value, arr
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.bucketing import require_no_leak
 from qnn_ep.tools.onnx_graph import OnnxGraph, OnnxNode
-from qnn_ep.tools.simplified import WEIGHTS_FOLDER
 
 # The operators that make a size of data, with the axis that has it.
 _SIZED_BY_DATA = {"NonMaxSuppression": 0, "NonZero": 1, "Range": 0}
@@ -160,7 +159,7 @@ def _session(
     )
     weights = graph.model.graph.initializer
     model.graph.CopyFrom(helper.make_graph(protos, "part", list(inputs), declared, weights))
-    return cpu_session(model.SerializeToString(), {WEIGHTS_FOLDER: graph.folder})
+    return graph.on_cpu(model.SerializeToString())
 
 
 def _source_graph(graph: OnnxGraph, tail: Collection[OnnxNode]) -> SourceGraph:

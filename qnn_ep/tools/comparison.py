@@ -21,7 +21,7 @@ from qnn_ep.tools.array_files import save_arrays
 from qnn_ep.tools.bench import Alone, Bench
 from qnn_ep.tools.culprits import GOOD, Verdict, find_culprits
 from qnn_ep.tools.layers import Piece
-from qnn_ep.tools.quantization import QuantizationLoss, quantization_loss
+from qnn_ep.tools.quantization_loss import QuantizationLoss, quantization_loss
 from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject
 from qnn_ep.tools.trial import deviations
 from qnn_ep.tools.wording import USELESS, USELESS_DB, Result, decibels, quoted, table

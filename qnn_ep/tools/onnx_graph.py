@@ -10,10 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 from onnx import helper, numpy_helper
 
+from qnn_ep._util.reference import cpu_session
 from qnn_ep.ir.tensor import Array
 
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _RANDOM = (
     "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
     "RandomUniformLike",
@@ -114,6 +117,10 @@ class OnnxGraph:
                 value = _copy(value)  # Reading it would store the data in our model.
             return numpy_helper.to_array(value, self.folder)
         return np.asarray(value) if isinstance(value, float | int | list) else None
+
+    def on_cpu(self, derived: bytes) -> ort.InferenceSession:
+        """A session on a model that has this one's weights."""
+        return cpu_session(derived, {WEIGHTS_FOLDER: self.folder} if self.folder else {})
 
     def upstream(self, tensor: str, stops: Container[str]) -> list[OnnxNode]:
         """The nodes that make `tensor` from the `stops` before it, each after those it reads."""

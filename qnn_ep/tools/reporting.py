@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from qnn_ep import _native
-from qnn_ep._util.files import atomic_write
+from qnn_ep._util.files import atomic_write, check_writable
 from qnn_ep._util.reference import is_from_onnxruntime
-from qnn_ep._util.resources import installed
-from qnn_ep.errors import BackendError, InputError
+from qnn_ep.errors import BackendError
 from qnn_ep.tools.bench import NotComparable
 from qnn_ep.tools.comparison import Comparison, compare_subject
 from qnn_ep.tools.explanation import Explanation, explain_subject
 from qnn_ep.tools.picture import draw
 from qnn_ep.tools.profiling import Profile, profile_subject
 from qnn_ep.tools.subject import FilePath, InputSource, ModelSource, Subject
+from qnn_ep.tools.templates import template
 from qnn_ep.tools.wording import Result
 
 T = TypeVar("T")
@@ -60,9 +60,8 @@ def report(
 
 def report_subject(subject: Subject, out: FilePath, reference: ModelSource | None = None) -> Report:
     path = Path(out).expanduser()
-    if path.is_dir():
-        raise InputError(f"'{path}' is a folder; give the name of the HTML file")
     subject.protect([path], reference)
+    check_writable(path)
     notes: list[str] = []
 
     def attempt(what: str, make: Callable[[], T]) -> T | None:
@@ -77,7 +76,6 @@ def report_subject(subject: Subject, out: FilePath, reference: ModelSource | Non
             return None
 
     with atomic_write(path) as partial:
-        partial.touch()  # Fails now, rather than after minutes of work.
         explanation, placement = explain_subject(subject)
         comparison = attempt("comparison", lambda: compare_subject(subject, reference))
         profile = attempt("profile", lambda: profile_subject(subject))
@@ -91,17 +89,9 @@ def report_subject(subject: Subject, out: FilePath, reference: ModelSource | Non
 
 
 def _render(result: Report, picture: Mapping[str, Any] | None) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(installed("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     data = _finite(result.as_dict() | {"picture": picture, "files": ()})
-    template = environment.get_template("report.html.jinja")
-    return template.render(title=result.explanation.model, version=_native.VERSION, data=data)
+    page = template("report.html.jinja")
+    return page.render(title=result.explanation.model, version=_native.VERSION, data=data)
 
 
 def _finite(value: Any) -> Any:

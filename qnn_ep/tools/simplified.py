@@ -12,8 +12,6 @@ from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.errors import InputError
 from qnn_ep.tools.onnx_graph import OnnxGraph
 
-WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-
 
 def simplified(model: Path, dims: Mapping[str, int], folder: Path) -> OnnxGraph:
     """Its weights are written to `folder`, so that no message comes near protobuf's 2 GB."""

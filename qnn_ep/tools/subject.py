@@ -22,7 +22,7 @@ from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.array_files import load_arrays
 from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs, sizes_option
 from qnn_ep.tools.model_files import files_read, files_written_by, follow_links
-from qnn_ep.tools.onnx_graph import OnnxGraph
+from qnn_ep.tools.onnx_graph import WEIGHTS_FOLDER, OnnxGraph
 
 FilePath: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = FilePath | bytes
@@ -30,7 +30,6 @@ InputSource: TypeAlias = Mapping[str, Any] | FilePath | None
 Feed: TypeAlias = dict[str, Array]
 Progress: TypeAlias = Callable[[str], AbstractContextManager[object]]
 
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 # These write files, name the whole model's inputs, or stop a run at the values being measured.
 _NOT_FOR_EXPERIMENTS = (
     "debug", "dump_json_qnn_graph", "precompile_shapes", "profiling_file_path", "profiling_level",
@@ -117,4 +116,4 @@ class Subject:
         return cpu_session(model or self.source, self._config(model))
 
     def _config(self, model: bytes | None) -> dict[str, str]:
-        return {_WEIGHTS_FOLDER: self.graph.folder} if model and self.graph.folder else {}
+        return {WEIGHTS_FOLDER: self.graph.folder} if model and self.graph.folder else {}

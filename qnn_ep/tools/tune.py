@@ -82,7 +82,7 @@ def tune(
     """
     with warnings.catch_warnings(action="ignore"):
         given = parse_options(options)
-    soc = _soc_with_estimates(given.soc_model)
+    soc = chips.with_estimates(chips.chip(given.soc_model or chips.DEFAULT_ON_EMULATOR)).number
     fixed = {key: value for key, value in options.items() if key not in _NOT_FOR_TRIALS}
     fixed |= {"soc_model": soc, "profiling_level": "basic", "verify": "off", "worker_process": 0}
     won: dict[str, str] = {}
@@ -107,12 +107,6 @@ def tune(
             if verdict == "kept":
                 won, best = candidate, outcome
     return Tuning(won, soc, first.cycles, best.cycles, first.sqnr_db, tuple(tried))
-
-
-def _soc_with_estimates(soc: int | None) -> int:
-    wanted = chips.chip(soc or chips.DEFAULT_ON_EMULATOR)
-    alike = (chip for chip in (wanted, *chips.CHIPS) if chip.has_half == wanted.has_half)
-    return next(chip.number for chip in alike if chip.has_estimates)
 
 
 def _changes(

@@ -23,7 +23,7 @@ _MOVES = frozenset({
     "Trilu", "Unsqueeze", "Where",
 })  # fmt: skip
 # A huge operand leaves these as a huge result, or not at all.
-_CARRIERS = _MOVES | {"Add", "CastLike", "Max", "Min", "Sub", "Sum"}
+CARRIERS = _MOVES | {"Add", "CastLike", "Max", "Min", "Sub", "Sum"}
 _SATURATING = frozenset({"Exp", "Sigmoid", "Softmax", "Tanh"})
 _COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 # The input that is added to the scores.
@@ -35,7 +35,7 @@ _MASK_INPUTS = {
 }
 
 
-@fusion(*(OnnxPattern(op, ...) for op in sorted(_CARRIERS)))
+@fusion(*(OnnxPattern(op, ...) for op in sorted(CARRIERS)))
 def mask_operand(match: Match) -> list[SourceNode] | None:
     graph, node = match.graph, match.root
     floats = [name for name in dict.fromkeys(node.reads) if _is_float_constant(graph, name)]
@@ -144,7 +144,7 @@ def masks_before(graph: SourceGraph, origin: SourceNode) -> Iterator[Array]:
         node = pending.pop()
         if node.op == "ConstantOfShape" and _is_mask(node.attributes.get("value")):
             yield node.attributes["value"]
-        for name in node.reads if node.op in _CARRIERS | {"Cast", "Mul"} else ():
+        for name in node.reads if node.op in CARRIERS | {"Cast", "Mul"} else ():
             if _is_float_constant(graph, name) and _is_mask(graph.constant(name)):
                 yield graph.values[name].tensor
             if (maker := graph.producers.get(name)) and maker not in seen:
@@ -185,7 +185,7 @@ def _carries(graph: SourceGraph, node: SourceNode, name: str) -> bool:
         return moderate and (node.op == "Mul" or node.inputs[0] == name)
     if node.op in ("Einsum", "MatMul", "Mul"):
         return any(_is_whole(graph, x) for x in node.inputs if x != name)
-    return node.op in _CARRIERS or node.op in ("Neg", "ReduceMax", "ReduceMin")
+    return node.op in CARRIERS or node.op in ("Neg", "ReduceMax", "ReduceMin")
 
 
 def _other_operand(graph: SourceGraph, node: SourceNode, name: str) -> Array | None:
@@ -205,7 +205,7 @@ def _is_whole(graph: SourceGraph, name: str, depth: int = 8) -> bool:
         return np.array_equal(constant, np.rint(constant))
     if node and node.op == "ConstantOfShape":
         return bool(np.all(node.attributes.get("value", 0) % 1 == 0))
-    if node is None or not depth or node.op not in _CARRIERS | {"Cast", "Mul", "Neg"}:
+    if node is None or not depth or node.op not in CARRIERS | {"Cast", "Mul", "Neg"}:
         return False
     return all(_is_whole(graph, x, depth - 1) for x in node.reads)
 
