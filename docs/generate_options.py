@@ -4,12 +4,10 @@
 
 from __future__ import annotations
 
-import textwrap
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
-from qnn_ep.ir.chips import SOC_NUMBERS
 from qnn_ep.options import NOT_IMPLEMENTED, Options
 
 PAGE = """\
@@ -28,13 +26,15 @@ device, or for `op_packages` a package.
 |---|---|---|---|---|
 {rows}
 
-`soc_model` knows these names, and takes any number that the backend does:
-{socs}. On x86-64, `htp_arch` alone selects a chip of that architecture.
+On the emulator, `htp_arch` alone selects a chip of that architecture.
 
 ## Accepted, without effect
 
-These options of Qualcomm's provider give one warning:
-{ignored}.
+These options of Qualcomm's provider give one warning.
+
+| Option | Why it has no effect |
+|---|---|
+{ignored}
 
 ## Session keys
 
@@ -73,8 +73,7 @@ def row(option: Field[Any]) -> str:
 def render() -> str:
     return PAGE.format(
         rows="\n".join(map(row, fields(Options))),
-        socs=textwrap.fill(", ".join(f"{name} ({n})" for name, n in SOC_NUMBERS.items()), 100),
-        ignored=textwrap.fill(", ".join(f"`{name}`" for name in NOT_IMPLEMENTED), 100),
+        ignored="\n".join(f"| `{name}` | {why} |" for name, why in NOT_IMPLEMENTED.items()),
     )
 
 

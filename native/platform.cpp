@@ -22,6 +22,8 @@
 #include <malloc.h>
 #endif
 
+#include "replay/skeletons.h"
+
 namespace qnn_ep::platform {
 
 #if defined(_WIN32)
@@ -42,6 +44,8 @@ void* load_library(const std::string& path) {
 void* find_symbol(void* library, const char* name) noexcept {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
 }
+
+bool has_npu_file() noexcept { return false; }
 
 void watch_for_fork() {}
 bool is_forked_child() noexcept { return false; }
@@ -133,6 +137,12 @@ void* load_library(const std::string& path) {
 
 void* find_symbol(void* library, const char* name) noexcept { return dlsym(library, name); }
 
+bool has_npu_file() noexcept {
+  const auto exists = [](const char* path) { return access(path, F_OK) == 0; };
+  return exists("/dev/fastrpc-cdsp") || exists("/dev/fastrpc-cdsp-secure") ||
+         exists("/dev/adsprpc-smd");
+}
+
 namespace {
 std::atomic<bool> forked{false};
 }
@@ -188,6 +198,11 @@ void File::write_at(uint64_t offset, const void* data, uint64_t size) {
 void File::fail() const { throw std::system_error(errno, std::generic_category(), path_); }
 
 #endif
+
+void* load_backend_library(const std::string& path) {
+  expose_skeletons(path.c_str());
+  return load_library(path);
+}
 
 void release_free_memory() noexcept {
 #if defined(__GLIBC__)

@@ -24,6 +24,12 @@ std::string to_utf8(const PathChar* path);
 // Throws std::runtime_error with the loader's reason.
 void* load_library(const std::string& path);
 
+// The same for a QNN backend, which on a device must also be told where its other half is.
+void* load_backend_library(const std::string& path);
+
+// Whether the driver of Qualcomm's NPU has made its file under /dev.
+bool has_npu_file() noexcept;
+
 // Null if the library lacks the symbol.
 void* find_symbol(void* library, const char* name) noexcept;
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import OptionError, QnnWarning
-from qnn_ep.ir.chips import SOC_NUMBERS
+from qnn_ep.ir.chips import SOC_NUMBERS, chip_named
 
 Buckets: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # Sizes, by a dimension's name.
 
@@ -66,11 +66,12 @@ def parse_soc(text: str) -> int:
     text = text.strip()
     if "," in text:
         raise ValueError("a session has one SoC; `qnn-ep compile` takes --soc several times")
+    if named := chip_named(text):
+        return named.number
     if re.fullmatch(r"[0-9]{1,3}", text):
         return int(text)
-    if text.upper() not in SOC_NUMBERS:
-        raise ValueError(f"expected a SoC's number or name{did_you_mean(text, SOC_NUMBERS)}")
-    return SOC_NUMBERS[text.upper()]
+    hint = did_you_mean(text, SOC_NUMBERS) or did_you_mean(f"Snapdragon {text}", SOC_NUMBERS)
+    raise ValueError(f"expected a chip's product name, part or number{hint}")
 
 
 def _arch(text: str) -> int:
@@ -133,7 +134,7 @@ def _buckets(text: str) -> Buckets | None:
 FLAG = Kind("`0` `1`", _flag)
 PATH = Kind("path", _path)
 NAMES = Kind("comma list", _names)
-_ARCHITECTURES = choice("0", "68", "69", "73", "75", "79", "81")
+_ARCHITECTURES = choice("0", "68", "69", "73", "75", "79", "81", "85", "89")
 CONTEXT_PRIORITIES = {
     "low": 0, "normal_low": 50, "normal": 100, "normal_high": 150,
     "high": 200, "high_plus": 300, "critical": 400, "critical_plus": 500,
@@ -160,7 +161,7 @@ class Options:
     soc_model: int | None = option(
         Kind("number or name", parse_soc),
         None,
-        "The chip to compile for: by default the device's own, and 60 on x86-64.",
+        "The [chip](chips.md) to compile for: by default the device's own, and 60 on the emulator.",
     )
     htp_arch: int = option(
         Kind(_ARCHITECTURES.values, _arch), 0, "The least HTP architecture; 0 is the chip's own."
@@ -340,25 +341,91 @@ class Options:
         "With quantized activations, round the scales of 4-bit blocks to LPBQ. That is faster, "
         "and less accurate.",
     )
+    fuse_activations: bool = option(
+        FLAG,
+        True,
+        "Let HTP run Gelu and the like inside the op before them. 0 is more exact, and slower.",
+    )
+    enable_htp_fp16_clamp_overflow: bool = option(
+        FLAG,
+        False,
+        "From v79 and SDK 2.49: saturate a half-precision Conv that would give NaN or infinity.",
+        needs_device=True,
+    )
+    enable_htp_spill_fill_buffer: bool = option(
+        FLAG,
+        False,
+        "Let a model's partitions share one buffer for what does not fit on the chip. A compiled "
+        "model keeps the setting.",
+        needs_device=True,
+    )
+    enable_htp_shared_memory_allocator: bool = option(
+        FLAG,
+        False,
+        "Pass tensors in [shared memory](devices.md#shared-memory) to the NPU without a copy.",
+        needs_device=True,
+    )
+    enable_htp_prepare_only: bool = option(
+        FLAG, False, "Compile in the worker process without using NPU memory.", needs_device=True
+    )
+    enable_htp_graph_splitting: bool = option(
+        FLAG, False, "From SDK 2.51: let HTP cut a large graph into parts.", needs_device=True
+    )
+    htp_graph_splitting_num_prepare_threads: int = option(
+        integer("a count"),
+        0,
+        "Threads that compile those parts; 0 leaves it unset.",
+        needs_device=True,
+    )
+    extended_udma: bool = option(
+        FLAG, False, "From v81: map weights beyond the NPU's 32-bit addresses.", needs_device=True
+    )
+    htp_reused_io_limit_mb: int = option(
+        integer("megabytes"),
+        0,
+        "The size of inputs and outputs, for HTP's estimate of memory when it loads a graph.",
+        needs_device=True,
+    )
+    dump_qnn_ir_dlc: bool = option(
+        FLAG, False, "Write each QNN graph as a DLC, for Qualcomm's tools."
+    )
+    dump_qnn_ir_dlc_dir: Path | None = option(
+        PATH, None, "The folder for those files; by default the current one."
+    )
+    qnn_ir_backend_path: Path | None = option(PATH, None, "The library that writes them.")
+
+    @property
+    def dumps_graphs(self) -> bool:
+        return self.dump_json_qnn_graph or self.dump_qnn_ir_dlc
 
     @property
     def verify_mode(self) -> str:
         return self.verify or ("always" if self.debug else "first")
 
 
-# Options of Qualcomm's provider that are accepted, with a warning, and have no effect.
-NOT_IMPLEMENTED = (
-    "disable_file_mapped_weights", "dump_qnn_ep_input_graph", "dump_qnn_ep_input_graph_dir",
-    "dump_qnn_ir_dlc", "dump_qnn_ir_dlc_dir",
-    "enable_dx12_shared_memory_allocator", "enable_framework_op_trace",
-    "enable_htp_fp16_clamp_overflow", "enable_htp_graph_splitting", "enable_htp_matmul_lut",
-    "enable_htp_monolithic_lstm", "enable_htp_prepare_and_load", "enable_htp_prepare_only",
-    "enable_htp_shared_memory_allocator", "enable_htp_spill_fill_buffer",
-    "enable_vtcm_backup_buffer_sharing", "extended_udma", "framework_op_trace_dir",
-    "genie_log_level", "htp_bf16_enable", "htp_graph_splitting_num_prepare_threads",
-    "htp_reused_io_limit_mb", "htp_share_resource_optimization", "num_graph_prepare_threads",
-    "op_affinity", "qnn_ir_backend_path", "skip_backend_op_validation", "skip_qnn_version_check",
-)  # fmt: skip
+# Options of Qualcomm's provider that are accepted, with a warning, and why they have no effect.
+NOT_IMPLEMENTED = {
+    name: reason
+    for names, reason in {
+        "disable_file_mapped_weights": "weights are always copied to the NPU",
+        "dump_qnn_ep_input_graph dump_qnn_ep_input_graph_dir": "ONNX Runtime's "
+        "optimized_model_filepath writes that graph",
+        "enable_dx12_shared_memory_allocator": "it is for the GPU backend, which is not supported",
+        "enable_framework_op_trace framework_op_trace_dir": "`qnn-ep explain --json` has that map",
+        "enable_htp_matmul_lut": "the backend's default holds; no SDK that was tried has it",
+        "enable_htp_monolithic_lstm": "an LSTM is unrolled into plain ops",
+        "enable_htp_prepare_and_load": "a graph from the worker process is always loaded so",
+        "enable_vtcm_backup_buffer_sharing htp_share_resource_optimization": "it needs all "
+        "binaries loaded in one call, and each partition is loaded by itself",
+        "genie_log_level": "Genie is not used",
+        "htp_bf16_enable": "no op is lowered to bfloat16",
+        "num_graph_prepare_threads": "up to four partitions are finalized at once, by the cores",
+        "op_affinity": "there is one backend; cpu_nodes keeps operators off it",
+        "skip_backend_op_validation": "validation decides which nodes go to the NPU",
+        "skip_qnn_version_check": "every QNN API from 2.27 on is accepted",
+    }.items()
+    for name in names.split()
+}
 
 KINDS: dict[str, Kind] = {f.name: f.metadata["kind"] for f in fields(Options)}
 
@@ -398,6 +465,7 @@ def parse_options(given: Mapping[str, object]) -> Options:
     if options.backend_type and options.backend_path:
         raise OptionError("give the option 'backend_type' or 'backend_path', not both")
     if ignored:
-        message = f"qnn_ep does not implement, and ignores, the option {', '.join(sorted(ignored))}"
+        reasons = (f"{key} ({NOT_IMPLEMENTED[key]})" for key in sorted(ignored))
+        message = f"qnn_ep ignores the option {', '.join(reasons)}"
         warnings.warn(message, QnnWarning, stacklevel=2)
     return options

@@ -1,9 +1,14 @@
-// The parts of QNN outside the backend's function table: the System library and HTP's power votes.
+// The parts of QNN outside the backend's function table: the System library, and HTP's own structs.
 #pragma once
 
 #include "abi/qnn_abi.h"
 
 namespace qnn_ep::abi {
+
+struct HtpGraphInfo {
+  uint32_t version;
+  uint64_t spill_fill_bytes;
+};
 
 // Every version of a graph's record begins like this, and all have the size of the largest.
 struct GraphInfo {
@@ -13,7 +18,9 @@ struct GraphInfo {
   const Qnn_Tensor_t* inputs;
   uint32_t output_count;
   const Qnn_Tensor_t* outputs;
-  uint64_t later_fields[5];
+  uint64_t skipped[3];
+  const HtpGraphInfo* htp;  // From version 3.
+  uint64_t op_range;
 };
 
 struct GraphList {
@@ -56,6 +63,42 @@ struct HtpInfrastructure {
   Qnn_ErrorHandle_t (*createPowerConfigId)(uint32_t device, uint32_t core, uint32_t* id);
   Qnn_ErrorHandle_t (*destroyPowerConfigId)(uint32_t id);
   Qnn_ErrorHandle_t (*setPowerConfig)(uint32_t id, const void** configs);
+};
+
+struct HtpDeviceInfo {
+  uint32_t kind;
+  uint64_t vtcm_mb;
+  uint32_t soc;
+  bool flags[2];
+  uint32_t architecture;
+};
+
+struct DeviceInfo {
+  uint64_t skipped[4];
+  const HtpDeviceInfo* extension;
+};
+
+struct PlatformInfo {
+  uint32_t version;
+  alignas(8) uint32_t count;
+  const DeviceInfo* devices;
+};
+
+struct HtpSharedBuffer {
+  uint32_t kind = 1;
+  uint64_t total_size = 0;
+  int32_t file = -1;
+  uint64_t offset = 0;
+};
+
+struct MemoryDescriptor {
+  uint32_t rank = 0;
+  const uint32_t* dimensions = nullptr;
+  const char* shape_config = nullptr;
+  Qnn_DataType_t data_type = 0;
+  uint32_t kind = 2;  // The backend's own.
+  const HtpSharedBuffer* custom = nullptr;
+  uint64_t spare = 0;
 };
 
 }  // namespace qnn_ep::abi

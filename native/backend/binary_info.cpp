@@ -1,5 +1,7 @@
 #include "backend/binary_info.h"
 
+#include <algorithm>
+
 #include "abi/qnn_extensions.h"
 #include "backend/objects.h"
 
@@ -60,13 +62,16 @@ BinaryInfo read_binary_info(const std::string& system_library, std::string_view 
            &info_size);
   require_known_version(info ? info->version : 0);
 
-  BinaryInfo result{info->backend_id, text(info->build_id), {}};
+  BinaryInfo result{info->backend_id, text(info->build_id), {}, 0};
   const abi::GraphList& list = info->version == 3 ? info->v3.list : info->v1.list;
   for (uint32_t i = 0; i < list.count; ++i) {
     const abi::GraphInfo& graph = list.graphs[i];
     require_known_version(graph.version);
     result.graphs.push_back({text(graph.name), copy_tensors(graph.inputs, graph.input_count),
                              copy_tensors(graph.outputs, graph.output_count)});
+    if (info->backend_id == QNN_BACKEND_ID_HTP && graph.version >= 3 && graph.htp) {
+      result.spill_fill_bytes = std::max(result.spill_fill_bytes, graph.htp->spill_fill_bytes);
+    }
   }
   return result;
 }

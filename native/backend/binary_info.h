@@ -18,6 +18,7 @@ struct BinaryInfo {
   uint32_t backend_id;
   std::string build_id;
   std::vector<StoredGraph> graphs;
+  uint64_t spill_fill_bytes;  // The most that a graph keeps outside the chip during a run.
 };
 
 BinaryInfo read_binary_info(const std::string& system_library, std::string_view binary);

@@ -1,5 +1,7 @@
 #include "backend/library.h"
 
+#include "abi/qnn_extensions.h"
+
 namespace qnn_ep {
 
 void refuse_forked_child() {
@@ -13,7 +15,7 @@ void refuse_forked_child() {
 const QnnInterface_t& load_provider(const std::string& path) {
   refuse_forked_child();
   auto* get_providers = reinterpret_cast<QnnEp_GetProviders_t*>(
-      platform::find_symbol(platform::load_library(path), "QnnInterface_getProviders"));
+      platform::find_symbol(platform::load_backend_library(path), "QnnInterface_getProviders"));
   if (!get_providers) {
     throw std::runtime_error(path + " is not a QNN backend: it lacks QnnInterface_getProviders");
   }
@@ -30,6 +32,21 @@ const QnnInterface_t& load_provider(const std::string& path) {
   if (!newest) throw std::runtime_error(path + " does not offer version 2 of the QNN API");
   platform::watch_for_fork();
   return *newest;
+}
+
+std::optional<ChipInfo> chip_info(const QnnInterface_t& provider) {
+  const QnnEp_Functions_t& api = provider.functions;
+  const void* answer = nullptr;
+  if (!api.deviceGetPlatformInfo || api.deviceGetPlatformInfo(nullptr, &answer) || !answer) {
+    return std::nullopt;
+  }
+  const auto& platform = *static_cast<const abi::PlatformInfo*>(answer);
+  std::optional<ChipInfo> found;
+  if (const abi::HtpDeviceInfo* htp = platform.count ? platform.devices[0].extension : nullptr) {
+    found = {htp->soc, htp->architecture, static_cast<uint32_t>(htp->vtcm_mb)};
+  }
+  if (api.deviceFreePlatformInfo) api.deviceFreePlatformInfo(nullptr, answer);
+  return found;
 }
 
 std::string build_id(const QnnInterface_t& provider) {

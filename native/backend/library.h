@@ -1,8 +1,10 @@
 // A loaded QNN library, and the checked way to call it.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "abi/qnn_abi.h"
@@ -42,6 +44,11 @@ void free_handle(Function* function, Handle handle, Args... args) noexcept {
 
 // The newest provider of API version 2 in a backend library. Throws if it has none.
 const QnnInterface_t& load_provider(const std::string& path);
+
+// The SoC, its architecture, and its VTCM in MB.
+using ChipInfo = std::tuple<uint32_t, uint32_t, uint32_t>;
+// As an HTP library reports them. That needs no driver.
+std::optional<ChipInfo> chip_info(const QnnInterface_t& provider);
 
 std::string build_id(const QnnInterface_t& provider);
 

@@ -3,10 +3,14 @@
 #include <limits>
 #include <utility>
 
+#include "backend/shared_memory.h"
+
 namespace qnn_ep {
 
 // Nobody takes the events of a session that names no file for them.
 constexpr size_t kMaxEventsKept = 1 << 15;
+// The link to the NPU has broken, as it does when that restarts.
+constexpr unsigned kLinkLost = 1007, kLinkLostForGood = 1011;
 
 Backend::Backend(const QnnInterface_t& provider, std::shared_ptr<void> provider_owner,
                  QnnLog_Level_t log_level)
@@ -14,7 +18,8 @@ Backend::Backend(const QnnInterface_t& provider, std::shared_ptr<void> provider_
       api(provider.functions),
       log(api.logFree),
       handle(api.backendFree) {
-  QNN_CALL(api, logCreate, log_callback, log_level, &log.value);
+  // With no driver there is no log either, and yet the backend validates.
+  if (!api.logCreate || api.logCreate(log_callback, log_level, &log.value)) log.value = nullptr;
   QNN_CALL(api, backendCreate, log.value, nullptr, &handle.value);
 }
 
@@ -55,7 +60,19 @@ Context::Context(std::shared_ptr<Device> owner, const std::vector<Config>& confi
 
 Context::~Context() {
   const auto turn = device->backend->turn();
-  free_handle(api.contextFree, handle, nullptr);
+  free();
+}
+
+void Context::free() noexcept {
+  if (device->uses_shared_memory) shared_memory::forget(handle);
+  free_handle(api.contextFree, std::exchange(handle, nullptr), nullptr);
+}
+
+void Context::reload(const std::vector<Config>& configs, std::string_view binary) {
+  free();
+  ++loads_;
+  QNN_CALL(api, contextCreateFromBinary, device->backend->handle.value, device->handle.value,
+           ConfigList(configs).get(), binary.data(), binary.size(), &handle, nullptr);
 }
 
 uint64_t Context::binary_size() const {
@@ -71,18 +88,28 @@ uint64_t Context::write_binary(void* buffer, uint64_t size) const {
 }
 
 Graph::Graph(std::shared_ptr<Context> owner, const std::string& name,
-             const std::vector<Config>& configs, QnnProfile_Level_t profile_level, bool retrieve)
-    : context_(std::move(owner)), api_(context_->api), profile_(api_.profileFree) {
+             const std::vector<Config>& configs, QnnProfile_Level_t profile_level, bool is_stored)
+    : context_(std::move(owner)),
+      api_(context_->api),
+      name_(name),
+      configs_(configs),
+      profile_(api_.profileFree) {
   if (profile_level) {
     QNN_CALL(api_, profileCreate, context_->device->backend->handle.value, profile_level,
              &profile_.value);
   }
-  if (retrieve) {
-    QNN_CALL(api_, graphRetrieve, context_->handle, name.c_str(), &handle_);
+  if (is_stored) {
+    retrieve();
   } else {
     QNN_CALL(api_, graphCreate, context_->handle, name.c_str(), ConfigList(configs).get(),
              &handle_);
   }
+}
+
+void Graph::retrieve() {
+  QNN_CALL(api_, graphRetrieve, context_->handle, name_.c_str(), &handle_);
+  if (!configs_.empty()) QNN_CALL(api_, graphSetConfig, handle_, ConfigList(configs_).get());
+  load_ = context_->loads_;
 }
 
 void Graph::add_tensor(Tensor& tensor, std::string_view data) {
@@ -110,14 +137,51 @@ std::vector<std::string> Graph::execute(const std::vector<Qnn_Tensor_t>& inputs,
                                         std::vector<Qnn_Tensor_t>& outputs) {
   refuse_forked_child();
   const std::lock_guard lock(mutex_);
+  for (bool is_retry = false;; is_retry = true) {
+    uint64_t tried = 0;
+    try {
+      const std::shared_lock running(context_->reloading_);
+      tried = context_->loads_;
+      return run(inputs, outputs);
+    } catch (const CallError& error) {
+      const bool is_lost = error.status == kLinkLost || error.status == kLinkLostForGood;
+      if (!is_lost || is_retry || !context_->on_restart) throw;
+    }
+    const std::lock_guard alone(context_->reloading_);
+    // Another graph of the context may have done it meanwhile.
+    if (tried == context_->loads_) context_->on_restart(*context_);
+  }
+}
+
+std::vector<std::string> Graph::run(const std::vector<Qnn_Tensor_t>& inputs,
+                                    std::vector<Qnn_Tensor_t>& outputs) {
+  if (!context_->handle) throw CallError("graphExecute", kLinkLost, {});  // A reload has failed.
   const auto turn = context_->device->backend->turn();
+  if (load_ != context_->loads_) retrieve();
+  const auto call = [&](const std::vector<Qnn_Tensor_t>& read, std::vector<Qnn_Tensor_t>& written) {
+    return api_.graphExecute(handle_, read.data(), static_cast<uint32_t>(read.size()),
+                             written.data(), static_cast<uint32_t>(written.size()), profile_.value,
+                             nullptr);
+  };
+  const bool shares = context_->device->uses_shared_memory;
+  auto shared_outputs = shares ? with_handles(outputs) : std::vector<Qnn_Tensor_t>();
   ErrorCapture capture;
-  const Qnn_ErrorHandle_t result = api_.graphExecute(
-      handle_, inputs.data(), static_cast<uint32_t>(inputs.size()), outputs.data(),
-      static_cast<uint32_t>(outputs.size()), profile_.value, nullptr);
-  if (result) throw CallError("graphExecute", result, std::move(capture.errors));
+  if (const auto result =
+          shares ? call(with_handles(inputs), shared_outputs) : call(inputs, outputs)) {
+    throw CallError("graphExecute", result, std::move(capture.errors));
+  }
   collect_events();
   return std::move(capture.errors);
+}
+
+std::vector<Qnn_Tensor_t> Graph::with_handles(std::vector<Qnn_Tensor_t> tensors) const {
+  for (Qnn_Tensor_t& tensor : tensors) {
+    if (const auto handle = shared_memory::handle_for(api_, context_->handle, tensor.v1)) {
+      tensor.v1.memType = QNN_TENSORMEMTYPE_MEMHANDLE;
+      tensor.v1.memHandle = handle;
+    }
+  }
+  return tensors;
 }
 
 std::vector<ProfileEvent> Graph::take_events() {

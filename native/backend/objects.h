@@ -1,8 +1,10 @@
 // QNN's handles. Each object keeps alive the ones that it was made from.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -46,6 +48,7 @@ struct Device {
 
   const std::shared_ptr<Backend> backend;
   Handle handle;
+  bool uses_shared_memory = false;  // A tensor that lies in it is passed as a handle.
 };
 
 class Context {
@@ -59,10 +62,21 @@ class Context {
 
   uint64_t binary_size() const;
   uint64_t write_binary(void* buffer, uint64_t size) const;
+  // Frees it, and loads it anew. Only for `on_restart` to call.
+  void reload(const std::vector<Config>& configs, std::string_view binary);
 
   const std::shared_ptr<Device> device;
   const QnnEp_Functions_t& api;
   Qnn_ContextHandle_t handle = nullptr;
+  // Called when the NPU has restarted and lost the context. Without it, runs then fail.
+  std::function<void(Context&)> on_restart;
+
+ private:
+  friend class Graph;
+  void free() noexcept;
+
+  std::shared_mutex reloading_;  // Runs share it.
+  uint64_t loads_ = 0;
 };
 
 struct ProfileEvent {
@@ -75,25 +89,33 @@ class Graph {
  public:
   // Retrieves a graph of a loaded context, or else creates one. A profile level of 0 is off.
   Graph(std::shared_ptr<Context> owner, const std::string& name, const std::vector<Config>& configs,
-        QnnProfile_Level_t profile_level, bool retrieve);
+        QnnProfile_Level_t profile_level, bool is_stored);
 
   // The backend copies `data`.
   void add_tensor(Tensor& tensor, std::string_view data);
   void add_node(const OpConfig& op);
   void finalize();
-  // Returns the errors that the backend logged although it reported success.
+  // Returns the errors that the backend logged although it reported success. After a restart of
+  // the NPU it loads the context again, and tries once more.
   std::vector<std::string> execute(const std::vector<Qnn_Tensor_t>& inputs,
                                    std::vector<Qnn_Tensor_t>& outputs);
   // The events of every finalize and execute since the last call, parents before children.
   std::vector<ProfileEvent> take_events();
 
  private:
+  void retrieve();
+  std::vector<std::string> run(const std::vector<Qnn_Tensor_t>& inputs,
+                               std::vector<Qnn_Tensor_t>& outputs);
+  std::vector<Qnn_Tensor_t> with_handles(std::vector<Qnn_Tensor_t> tensors) const;
   void collect_events();
   void collect_event(QnnProfile_EventId_t id, uint32_t depth);
 
   const std::shared_ptr<Context> context_;
   const QnnEp_Functions_t& api_;
+  const std::string name_;
+  const std::vector<Config> configs_;
   Qnn_GraphHandle_t handle_ = nullptr;
+  uint64_t load_ = 0;  // Which of the context's loads `handle_` is from.
   Handle profile_;
   std::mutex mutex_;
   std::vector<ProfileEvent> events_;

@@ -1,6 +1,7 @@
 #include "backend/binary_info.h"
 #include "backend/objects.h"
 #include "backend/power.h"
+#include "backend/shared_memory.h"
 #include "bindings/bindings.h"
 
 namespace qnn_ep {
@@ -35,6 +36,7 @@ void bind_library(py::module_& module) {
                     return Library{reinterpret_cast<const QnnInterface_t*>(address),
                                    std::make_shared<PythonObject>(owner)};
                   })
+      .def("chip_info", [](const Library& l) { return chip_info(*l.provider); })
       .def_property_readonly("backend_id", [](const Library& l) { return l.provider->backendId; })
       .def_property_readonly("build_id",
                              [](const Library& l) { return decode(build_id(*l.provider)); })
@@ -89,7 +91,7 @@ void bind_backend_and_device(py::module_& module) {
            })
       .def("set_log_level",
            [](const Backend& backend, uint32_t level) {
-             QNN_CALL(backend.api, logSetLogLevel, backend.log.value, level);
+             if (backend.log.value) QNN_CALL(backend.api, logSetLogLevel, backend.log.value, level);
            })
       .def("register_op_package", [](const Backend& backend, const std::string& path,
                                      const std::string& symbol, const std::string& target) {
@@ -98,7 +100,9 @@ void bind_backend_and_device(py::module_& module) {
       });
 
   Shared<Device>(module, "Device", FreedWithoutGil())
-      .def(py::init<std::shared_ptr<Backend>, const std::vector<Config>&>());
+      .def(py::init<std::shared_ptr<Backend>, const std::vector<Config>&>())
+      .def_readwrite("uses_shared_memory", &Device::uses_shared_memory);
+  module.def("has_shared_memory", shared_memory::is_available);
 
   Shared<PowerVote>(module, "PowerVote")
       .def(py::init<std::shared_ptr<Device>, uint32_t>())
@@ -121,13 +125,25 @@ py::bytes context_binary(const Context& context) {
   return written < size ? py::bytes(buffer, written) : binary;
 }
 
+void reload_on_restart(Context& context, std::vector<Config> configs,
+                       const py::object& read_binary) {
+  context.on_restart = [configs = std::move(configs),
+                        read = std::make_shared<PythonObject>(read_binary)](Context& lost) {
+    with_python([&] {
+      const Bytes binary(read->call("__call__"));
+      const py::gil_scoped_release no_gil;
+      lost.reload(configs, binary.view());
+    });
+  };
+}
+
 py::tuple describe_binary(const std::string& system_library, const py::object& binary) {
   const BinaryInfo info = read_binary_info(system_library, Bytes(binary).view());
   py::list graphs;
   for (const StoredGraph& graph : info.graphs) {
     graphs.append(py::make_tuple(decode(graph.name), graph.inputs, graph.outputs));
   }
-  return py::make_tuple(info.backend_id, decode(info.build_id), graphs);
+  return py::make_tuple(info.backend_id, decode(info.build_id), graphs, info.spill_fill_bytes);
 }
 
 void bind_context_and_graph(py::module_& module) {
@@ -142,6 +158,9 @@ void bind_context_and_graph(py::module_& module) {
            [](const Context& context, const std::vector<Config>& configs) {
              QNN_CALL(context.api, contextSetConfig, context.handle, ConfigList(configs).get());
            })
+      .def_property_readonly("address",
+                             [](const Context& c) { return reinterpret_cast<uintptr_t>(c.handle); })
+      .def("reload_on_restart", reload_on_restart)
       .def("binary", context_binary);
   module.def("describe_binary", describe_binary);
 

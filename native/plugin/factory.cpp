@@ -1,4 +1,5 @@
 // The two symbols that make the extension module an ONNX Runtime plugin.
+#include "backend/shared_memory.h"
 #include "plugin/provider.h"
 
 namespace qnn_ep {
@@ -7,7 +8,40 @@ namespace {
 constexpr uint32_t kQualcommAcpiId = 'Q' | 'C' << 8 | 'O' << 16 | 'M' << 24;
 constexpr uint32_t kQualcommPciId = 0x5143;
 
-// Qualcomm's NPU where ONNX Runtime knows of one, and else the CPU, which every machine has.
+// ONNX Runtime does not find the NPU of a Linux board. This lives as long as the factory.
+const OrtHardwareDevice* unlisted_npu() {
+  static OrtHardwareDevice* const npu = [] {
+    OrtHardwareDevice* made = nullptr;
+    check(ort.CreateHardwareDevice(OrtHardwareDeviceType_NPU, kQualcommAcpiId, 0, "Qualcomm",
+                                   nullptr, &made));
+    return made;
+  }();
+  return npu;
+}
+
+// Under the name and vendor that Qualcomm's provider has for it.
+const OrtMemoryInfo* shared_memory_info() {
+  static OrtMemoryInfo* const info = [] {
+    OrtMemoryInfo* made = nullptr;
+    check(ort.CreateMemoryInfo_V2("QnnHtpShared", OrtMemoryInfoDeviceType_CPU, kQualcommPciId, 0,
+                                  OrtDeviceMemoryType_HOST_ACCESSIBLE, 0, OrtDeviceAllocator,
+                                  &made));
+    return made;
+  }();
+  return info;
+}
+
+OrtAllocator make_shared_memory_allocator() {
+  OrtAllocator allocator;
+  allocator.Alloc = [](OrtAllocator*, size_t size) { return shared_memory::allocate(size); };
+  allocator.Free = [](OrtAllocator*, void* data) { shared_memory::release(data); };
+  allocator.Info = [](const OrtAllocator*) {
+    return shared_memory_info(); /* Made already. */
+  };
+  return allocator;
+}
+
+// Qualcomm's NPU where there is one, and else the CPU, which every machine has.
 const OrtHardwareDevice* choose_device(const OrtHardwareDevice* const* devices, size_t count) {
   const OrtHardwareDevice* cpu = nullptr;
   for (size_t i = 0; i < count; ++i) {
@@ -19,7 +53,7 @@ const OrtHardwareDevice* choose_device(const OrtHardwareDevice* const* devices, 
     }
     if (type == OrtHardwareDeviceType_CPU && !cpu) cpu = devices[i];
   }
-  return cpu;
+  return platform::has_npu_file() ? unlisted_npu() : cpu;
 }
 
 OrtEpFactory make_factory() {
@@ -36,6 +70,9 @@ OrtEpFactory make_factory() {
       if (!device || room == 0) return;
       check(ort.CreateEpDevice(self, device, nullptr, nullptr, chosen));
       *used = 1;
+      if (shared_memory::is_available()) {
+        check(ort.EpDevice_AddAllocatorInfo(*chosen, shared_memory_info()));
+      }
     });
   };
   factory.CreateEp = [](OrtEpFactory*, const OrtHardwareDevice* const*,
@@ -44,13 +81,25 @@ OrtEpFactory make_factory() {
     return guarded([&] { *ep = Provider::open(options).release(); });
   };
   factory.ReleaseEp = [](OrtEpFactory*, OrtEp* ep) { delete static_cast<Provider*>(ep); };
-  // The provider has no memory or streams of its own, but ONNX Runtime calls these regardless.
-  factory.CreateAllocator = [](OrtEpFactory*, const OrtMemoryInfo*, const OrtKeyValuePairs*,
+  factory.ValidateCompiledModelCompatibilityInfo = [](OrtEpFactory*,
+                                                      const OrtHardwareDevice* const*, size_t,
+                                                      const char* info,
+                                                      OrtCompiledModelCompatibility* verdict) {
+    return guarded([&] {
+      *verdict = with_python([&] {
+        const auto rate = py::module_::import("qnn_ep.provider.compatibility").attr("rate_here");
+        return static_cast<OrtCompiledModelCompatibility>(rate(decode(info)).cast<int>());
+      });
+    });
+  };
+  factory.CreateAllocator = [](OrtEpFactory*, const OrtMemoryInfo* info, const OrtKeyValuePairs*,
                                OrtAllocator** allocator) -> OrtStatus* {
-    *allocator = nullptr;
+    static OrtAllocator shared = make_shared_memory_allocator();
+    *allocator = info && shared_memory::is_available() ? &shared : nullptr;
     return nullptr;
   };
   factory.ReleaseAllocator = [](OrtEpFactory*, OrtAllocator*) {};
+  // The provider has no copies or streams of its own, but ONNX Runtime calls these regardless.
   factory.CreateDataTransfer = [](OrtEpFactory*, OrtDataTransferImpl** transfer) -> OrtStatus* {
     *transfer = nullptr;
     return nullptr;

@@ -79,7 +79,11 @@ std::unique_ptr<Provider> Provider::open(const OrtSessionOptions* options) {
 Provider::Provider(const py::object& session, const OrtSessionOptions* options)
     : added_(options),
       monitor_(session.attr("monitor").cast<std::shared_ptr<Monitor>>()),
+      compatibility_(session.attr("compatibility").cast<std::string>()),
       session_(session) {
+  GetCompiledModelCompatibilityInfo = [](OrtEp* ep, const OrtGraph*) {
+    return provider(ep).compatibility_.c_str();
+  };
   GetName = [](const OrtEp*) { return kProviderName; };
   GetCapability = [](OrtEp* ep, const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
     return guarded([&] { provider(ep).claim_or_fail_later(graph, support); });

@@ -27,6 +27,7 @@ class Provider : public OrtEp {
 
   const AddedInitializers added_;
   const std::shared_ptr<Monitor> monitor_;
+  const std::string compatibility_;
   const PythonObject session_;
   std::string failure_;
 };

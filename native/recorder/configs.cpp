@@ -48,6 +48,9 @@ size_t htp_payload(Owner owner, uint32_t option) {
       {{Owner::context, 9}, 1},   // No validation of binary sections
       {{Owner::context, 10}, 4},  // How resources are shared
       {{Owner::context, 11}, 1},  // Extended uDMA
+      {{Owner::context, 17}, 8},  // Limit on reused I/O
+      {{Owner::context, 22}, 1},  // Graph splitting
+      {{Owner::context, 26}, 4},  // Its threads
       {{Owner::graph, 1}, 8},     // Optimisation
       {{Owner::graph, 2}, 4},     // Precision
       {{Owner::graph, 3}, 4},     // VTCM in MB
@@ -61,6 +64,10 @@ size_t htp_payload(Owner owner, uint32_t option) {
       {{Owner::graph, 12}, 1},    // Weight packing
       {{Owner::graph, 13}, 1},    // Same quantization assumed
       {{Owner::graph, 14}, 1},    // Shared I/O buffer
+      {{Owner::graph, 15}, 1},    // Fusing activations
+      {{Owner::graph, 16}, 1},    // Precise Sigmoid
+      {{Owner::graph, 17}, 1},    // Monolithic LSTM
+      {{Owner::graph, 20}, 1},    // Clamping overflow
   };
   const auto found = sizes.find({owner, option});
   return found == sizes.end() ? 0 : found->second;

@@ -14,7 +14,7 @@ using namespace qnn_ep::recorder;
 using SharedDump = std::shared_ptr<Dump>;
 
 const QnnInterface_t* load_backend(const std::string& path) {
-  void* library = platform::load_library(path);
+  void* library = platform::load_backend_library(path);
   if (platform::find_symbol(library, "qnn_ep_dump_open"))
     throw std::runtime_error(path + " is the recorder, not a backend for it to record");
   const auto get_providers = reinterpret_cast<QnnEp_GetProviders_t*>(

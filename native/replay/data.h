@@ -39,7 +39,7 @@ typedef struct {
 } Data;
 
 static FILE* open_to_read(const char* path, uint64_t* size) {
-  FILE* file = fopen(path, "rb");
+  FILE* file = open_file(path, "rb");
   /* Reading is what fails on a folder. */
   if (!file || (fgetc(file) == EOF && ferror(file)) || !file_size(file, size)) {
     REFUSE("cannot read %s: %s", path, strerror(errno));
@@ -63,7 +63,7 @@ static Data read_file(const char* path) {
 }
 
 static void write_file(const char* path, Data data) {
-  FILE* file = fopen(path, "wb");
+  FILE* file = open_file(path, "wb");
   if (!file || fwrite(data.bytes, 1, data.size, file) != data.size || fclose(file) != 0) {
     REFUSE("cannot write %s: %s", path, strerror(errno));
   }

@@ -43,7 +43,7 @@ static const char* default_params(const char* program_path) {
   char* path = NEW(lasting_memory, char, length + sizeof "params.bin");
   memcpy(path, program_path, length);
   memcpy(path + length, "params.bin", sizeof "params.bin");
-  FILE* file = fopen(path, "rb");
+  FILE* file = open_file(path, "rb");
   if (file) fclose(file);
   return file ? path : "params.bin";
 }
@@ -72,7 +72,7 @@ static void parse_options(int argc, char** argv) {
     } else if (!strcmp(word, "--out") && left) {
       make_folder(options.out = argv[++i]);
     } else if (!strcmp(word, "--report") && left) {
-      report_file = fopen(argv[++i], "w");
+      report_file = open_file(argv[++i], "w");
       if (!report_file) REFUSE("cannot write %s: %s", argv[i], strerror(errno));
     } else if (!strcmp(word, "--input") && left >= 2) {
       Feed* feed = &options.feeds[options.feed_count++];

@@ -5,9 +5,11 @@
 #include <signal.h>
 
 #include "replay/calls.h"
+#include "replay/skeletons.h"
 
 static const QnnInterface_t* open_backend(const char* path) {
   const char* error;
+  expose_skeletons(path);
   QnnEp_GetProviders_t* get_providers = load_backend(path, &error);
   if (!get_providers) REFUSE("cannot use %s: %s", path, error);
   const QnnInterface_t** providers = NULL;

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import platform
 import sys
 from pathlib import Path
 
@@ -19,18 +19,16 @@ def library_name(base: str) -> str:
 
 
 def is_arm64() -> bool:
-    """Whether HTP is the real NPU here. On x86-64 it is an emulator."""
-    if sys.platform == "win32":
-        machine = os.environ.get("PROCESSOR_ARCHITECTURE", "")
-    else:
-        machine = os.uname().machine
-    return machine.lower() in ("arm64", "aarch64")
+    """Of the machine. On Windows, Python itself may be for x86-64."""
+    return platform.machine().lower() in ("arm64", "aarch64")
 
 
 def sdk_library_folders() -> tuple[str, ...]:
     """The folders under an SDK's lib/ that suit this machine, best first."""
     if sys.platform == "win32":
-        return ("aarch64-windows-msvc",) if is_arm64() else ("x86_64-windows-msvc",)
+        if "ARM64" in sys.version:
+            return ("aarch64-windows-msvc",)
+        return ("arm64x-windows-msvc",) if is_arm64() else ("x86_64-windows-msvc",)
     if is_arm64():
         return ("aarch64-oe-linux-gcc11.2", "aarch64-ubuntu-gcc9.4", "aarch64-oe-linux-gcc9.3")
     return ("x86_64-linux-clang",)

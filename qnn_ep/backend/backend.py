@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,11 @@ from pickle import PickleBuffer
 from typing import TYPE_CHECKING, TypeVar
 
 from qnn_ep import _native
-from qnn_ep._util.resources import is_arm64
 from qnn_ep._util.spill import spill
-from qnn_ep.backend import configs, profile
+from qnn_ep.backend import configs, dlc, profile
 from qnn_ep.backend.calls import ProgramSpec, Refused, Setup, build
-from qnn_ep.backend.discovery import find_system_library
+from qnn_ep.backend.discovery import find_backend, find_system_library
+from qnn_ep.backend.driver import why_unreachable
 from qnn_ep.backend.executable import (
     Binary,
     BuildError,
@@ -28,9 +28,9 @@ from qnn_ep.backend.executable import (
     op_name,
     patience_for,
 )
-from qnn_ep.backend.library import Library, forward_log, log_level
+from qnn_ep.backend.library import Library, forward_log, load_library, log_level
 from qnn_ep.backend.program import Variant
-from qnn_ep.backend.status import BackendDied, CallError, OutsideFailure
+from qnn_ep.backend.status import OUT_OF_MEMORY, BackendDied, CallError, OutsideFailure
 from qnn_ep.backend.validator import Validator
 from qnn_ep.errors import OptionError
 from qnn_ep.ir import chips
@@ -67,11 +67,26 @@ def target_of(library: Library | None, options: Options) -> Target:
     version = library.native.api_version if library else (2, 0, 0)
     if kind != "htp":
         return Target(kind, api_version=version)
-    soc = options.soc_model
+    is_on_device, soc, vtcm_mb = (
+        bool(library and library.is_on_device),
+        options.soc_model,
+        options.vtcm_mb,
+    )
+    if library and library.chip and not soc:
+        soc, vtcm_mb = library.chip.number, vtcm_mb or library.chip.vtcm_mb
     if soc is None:
-        soc = 0 if is_arm64() else chips.EMULATED_BY_ARCHITECTURE[options.htp_arch]
-    weights = options.low_bit_weights, options.enable_block_quant_weight_optimization
-    return Target(kind, soc, options.htp_arch, version, options.vtcm_mb, *weights)
+        soc = 0 if is_on_device else chips.EMULATED_BY_ARCHITECTURE[options.htp_arch]
+    return Target(
+        kind,
+        soc,
+        options.htp_arch,
+        version,
+        vtcm_mb,
+        options.low_bit_weights,
+        options.enable_block_quant_weight_optimization,
+        is_on_device,
+        options.fuse_activations,
+    )
 
 
 class Backend:
@@ -96,11 +111,15 @@ class Backend:
         self._validator = validator
         self._device_configs = configs.device_configs(options, self.target)
         self._validating_device: _native.Device | None = None
+        self._spill_fill_group: tuple[_native.Context, int] | None = (
+            None  # Its first, and its size.
+        )
         with _soc_lock:
             self.adopt_chip(self.target.soc, options.vtcm_mb)
             for library in filter(None, (validator, executor)):
                 library.register(options.op_packages)
             self.device = self._create_device(executor)
+            self.device.uses_shared_memory = _uses_shared_memory(options) and executor is validator
             _open.add(self)
 
     def adopt_chip(self, soc: int, vtcm_mb: int) -> None:
@@ -108,13 +127,17 @@ class Backend:
         with _soc_lock:
             self.vtcm_mb = vtcm_mb or chips.chip(soc).vtcm_mb
             self.chip = f"soc_model={soc} with {self.vtcm_mb} MB of VTCM"
-            if self.target.is_htp and not is_arm64():
+            if self.target.is_emulated:
                 _refuse_other_memory_size(self)
 
     def _create_device(self, library: Library) -> _native.Device:
         try:
             return _native.Device(library.backend, self._device_configs)
         except CallError as error:
+            if library.is_on_device:
+                architecture = library.chip.architecture if library.chip else 0
+                remedy = why_unreachable(library.path, architecture)
+                raise OutsideFailure(f"cannot open the NPU: {remedy} ({error})") from None
             if not self._device_configs:
                 raise
             chip = f"soc_model={self.target.soc} with htp_arch={self.target.arch}"
@@ -135,7 +158,8 @@ class Backend:
     def _select(self) -> None:
         if self._validator:
             self._validator.backend.set_log_level(log_level())
-            self._validating_device = self._create_device(self._validator)
+            with suppress(OutsideFailure):  # A Saver needs no NPU, nor does validation.
+                self._validating_device = self._create_device(self._validator)
 
     @contextmanager
     def _giving_way(self) -> Iterator[None]:
@@ -155,7 +179,9 @@ class Backend:
         return Validator(self._validator.backend if self._validator else None)
 
     def new_context(self, *, shares_weights: bool = False) -> _native.Context:
-        settings = configs.context_configs(self.options, self.target, shares_weights)
+        settings = configs.building_configs(
+            self.options, self.target, shares_weights=shares_weights
+        )
         return _native.Context(self.device, settings, None)
 
     def finalize_job(self, graph: Graph, name: str) -> Job | None:
@@ -190,6 +216,9 @@ class Backend:
         except BackendDied as error:
             raise BuildError(error) from None
         built = replace(built, ops=ops, patience=patience)
+        if self.options.dump_qnn_ir_dlc:
+            writer = load_library(find_backend(self.options.qnn_ir_backend_path or "ir"))
+            dlc.write_dlc(writer, graph, name, self.options.dump_qnn_ir_dlc_dir or Path())
         if (kept := _kept_graphs.get()) is not None:
             kept[built] = graph.with_own_data()
         return built
@@ -214,7 +243,7 @@ class Backend:
             except Refused:
                 if not self.is_observed:
                     raise
-        context = context or self.new_context()
+        is_alone, context = context is None, context or self.new_context()
         level = profile.LEVELS[self.options.profiling_level]
         settings = configs.graph_configs(self.options, self.target, graph)
         native = _native.Graph(context, name, settings, level, False)
@@ -222,19 +251,36 @@ class Backend:
         inputs, outputs = ({n: tensors[n] for n in edge} for edge in (graph.inputs, graph.outputs))
         weights = {x for node in graph.nodes for x in node.inputs if x.is_constant}
         size = 2 * sum(x.size * x.stored_dtype.itemsize for x in weights)  # As given, and laid out.
-        return Executable(name, context, native, inputs, outputs, context.binary, size=size)
+        read_binary: Callable[[], Binary] = context.binary
+        if is_alone and self.target.is_on_device and not self.is_observed:
+            read_binary = spill([context.binary()], size)
+            context.reload_on_restart(self._setup.loading_configs, read_binary)
+        return Executable(name, context, native, inputs, outputs, read_binary, size=size)
 
-    def load(self, binary: Binary, read_again: Callable[[], Binary]) -> dict[str, Executable]:
-        """The graphs of a context binary, by name."""
-        graphs = _native.describe_binary(self._setup.system_library, binary)[2]
-        level = profile.LEVELS[self.options.profiling_level]
+    def load(
+        self, binary: Binary, read_again: Callable[[], Binary], spill_fill_bytes: int = 0
+    ) -> dict[str, Executable]:
+        """The graphs of a context binary, by name.
+
+        `spill_fill_bytes` is the most that any binary of its model needs, if they are to share it.
+        """
+        setup, level = self._setup, profile.LEVELS[self.options.profiling_level]
+        *_, graphs, needed = _native.describe_binary(
+            setup.system_library, dlc.described_part(binary)
+        )
+        running = configs.running_configs(self.options, self.target)
+        shares = spill_fill_bytes or self.options.enable_htp_spill_fill_buffer
         with self.selected():
-            context = _native.Context(self.device, self._setup.context_configs, binary)
+            if shares and needed and self.target.is_on_device:  # The emulator has no such buffer.
+                context = self._load_into_group(binary, max(needed, spill_fill_bytes))
+            else:
+                context = self._loaded(binary, setup.loading_configs)
+            context.reload_on_restart(setup.loading_configs, read_again)
             return {
                 name: Executable(
                     name,
                     context,
-                    _native.Graph(context, name, [], level, True),
+                    _native.Graph(context, name, running, level, True),
                     {tensor.name: tensor for tensor in inputs},
                     {tensor.name: tensor for tensor in outputs},
                     read_again,
@@ -243,10 +289,34 @@ class Backend:
                 for name, inputs, outputs in graphs
             }
 
+    def _loaded(self, binary: Binary, settings: Sequence[configs.Config]) -> _native.Context:
+        try:
+            return _native.Context(self.device, settings, binary)
+        except CallError as error:
+            if error.status != OUT_OF_MEMORY:
+                raise
+            raise OutsideFailure(
+                f"the NPU has no memory for {len(binary) >> 20} MiB more; close other sessions, or "
+                f"lower max_shape_variants ({error})"
+            ) from None
+
+    def _load_into_group(self, binary: Binary, size: int) -> _native.Context:
+        """The first context sizes a group's buffer, so a larger one starts a new group."""
+        first, room = self._spill_fill_group or (None, 0)
+        joins = configs.spill_fill_config(first.address, room) if first and size <= room else None
+        group = joins or configs.spill_fill_config(0, size)
+        context = self._loaded(binary, [*self._setup.loading_configs, group])
+        if not joins:
+            self._spill_fill_group = context, size
+        return context
+
+    def spill_fill_bytes(self, binary: Binary) -> int:
+        return _native.describe_binary(self._setup.system_library, binary)[3]
+
     @property
     def runs_in_worker(self) -> bool:
         """The NPU is another processor, so a graph that crashes on a device is only an error."""
-        return self._worker is not None and not (self.target.is_htp and is_arm64())
+        return self._worker is not None and not self.target.is_on_device
 
     def run_untried(
         self, variant: Variant, spec: ProgramSpec, inputs: list[Array]
@@ -273,8 +343,17 @@ class Backend:
             log_level(),
             [(each.path, each.symbol, each.target) for each in self.options.op_packages],
             self._device_configs,
-            configs.context_configs(self.options, self.target),
+            configs.building_configs(self.options, self.target, will_run=False),
+            configs.loading_configs(self.options, self.target),
         )
+
+
+def _uses_shared_memory(options: Options) -> bool:
+    if options.enable_htp_shared_memory_allocator and not _native.has_shared_memory():
+        raise OptionError(
+            "enable_htp_shared_memory_allocator needs libcdsprpc, which cannot be loaded here"
+        )
+    return options.enable_htp_shared_memory_allocator
 
 
 def _retried(attempt: Callable[[], T]) -> T:

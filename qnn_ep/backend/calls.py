@@ -109,4 +109,5 @@ class Setup(NamedTuple):
     log_level: int
     op_packages: Sequence[tuple[str, str, str]]
     device_configs: Sequence[Any]
-    context_configs: Sequence[Any]
+    building_configs: Sequence[Any]  # For a new context.
+    loading_configs: Sequence[Any]

@@ -13,9 +13,13 @@ Config: TypeAlias = tuple[int, int | bytes]
 
 _CUSTOM = 0
 _CONTEXT_PRIORITY = 1
-_CONTEXT_WEIGHT_SHARING = 1  # Among the custom options.
+# The rest are HTP's own.
+_CONTEXT_WEIGHT_SHARING, _CONTEXT_GROUP, _CONTEXT_PREPARE_ONLY = 1, 2, 7
+_CONTEXT_EXTENDED_UDMA, _CONTEXT_REUSED_IO_LIMIT = 11, 17
+_CONTEXT_GRAPH_SPLITTING, _CONTEXT_SPLITTING_THREADS = 22, 26
 _DEVICE_SOC, _DEVICE_ARCH = 0, 1
 _GRAPH_OPTIMIZATION, _GRAPH_PRECISION, _GRAPH_VTCM_MB = 1, 2, 3
+_GRAPH_ACTIVATION_FUSION, _GRAPH_CLAMP_OVERFLOW = 15, 20
 _PRECISION_HALF = 1
 _OPTIMIZATION_FINALIZE_FLAG = 3
 
@@ -32,7 +36,8 @@ def _device(option: int, *values: int) -> Config:
 
 def device_configs(options: Options, target: Target) -> list[Config]:
     configs = []
-    if target.is_htp and target.soc:
+    # A device knows its own chip.
+    if target.is_htp and target.soc and (options.soc_model or target.is_emulated):
         configs.append(_device(_DEVICE_SOC, target.soc))
     if target.is_htp and target.arch:
         configs.append(_device(_DEVICE_ARCH, options.device_id, target.arch))
@@ -43,11 +48,48 @@ def priority_config(priority: str) -> Config:
     return _CONTEXT_PRIORITY, CONTEXT_PRIORITIES[priority]
 
 
-def context_configs(options: Options, target: Target, shares_weights: bool = False) -> list[Config]:
-    configs = [_custom(_CONTEXT_WEIGHT_SHARING, "?", True)] if shares_weights else []
-    if options.qnn_context_priority != "normal":
-        configs.append(priority_config(options.qnn_context_priority))
+def _priority_configs(options: Options) -> list[Config]:
+    priority = options.qnn_context_priority
+    return [] if priority == "normal" else [priority_config(priority)]
+
+
+def _switched_on(*settings: tuple[int, bool]) -> list[Config]:
+    return [_custom(option, "?", True) for option, is_on in settings if is_on]
+
+
+def building_configs(
+    options: Options, target: Target, *, shares_weights: bool = False, will_run: bool = True
+) -> list[Config]:
+    """For a new context."""
+    configs = _priority_configs(options) + _switched_on(
+        (_CONTEXT_WEIGHT_SHARING, shares_weights),
+        (_CONTEXT_PREPARE_ONLY, options.enable_htp_prepare_only and not will_run),
+        (_CONTEXT_EXTENDED_UDMA, options.extended_udma),
+        (_CONTEXT_GRAPH_SPLITTING, options.enable_htp_graph_splitting),
+    )
+    threads = options.htp_graph_splitting_num_prepare_threads
+    if threads and options.enable_htp_graph_splitting:
+        configs.append(_custom(_CONTEXT_SPLITTING_THREADS, "I", threads))
     return configs if target.is_htp else []
+
+
+def loading_configs(options: Options, target: Target) -> list[Config]:
+    """For a context from a binary."""
+    configs = _priority_configs(options)
+    if options.htp_reused_io_limit_mb and target.is_on_device:  # The emulator refuses it.
+        configs.append(_custom(_CONTEXT_REUSED_IO_LIMIT, "Q", options.htp_reused_io_limit_mb))
+    return configs if target.is_htp else []
+
+
+def spill_fill_config(first_context: int, size: int) -> Config:
+    """Joins the group of the context at this address, or with 0 starts one."""
+    return _custom(_CONTEXT_GROUP, "QQ", first_context, size)
+
+
+def running_configs(options: Options, target: Target) -> list[Config]:
+    """A binary does not keep these of a graph's configs."""
+    clamps = options.enable_htp_fp16_clamp_overflow and target.is_htp
+    return _switched_on((_GRAPH_CLAMP_OVERFLOW, clamps))
 
 
 def optimization_mode(options: Options, graph: Graph) -> int:
@@ -55,7 +97,9 @@ def optimization_mode(options: Options, graph: Graph) -> int:
 
 
 def graph_configs(options: Options, target: Target, graph: Graph) -> list[Config]:
-    configs = []
+    configs = running_configs(options, target)
+    if not options.fuse_activations:
+        configs.append(_custom(_GRAPH_ACTIVATION_FUSION, "?", False))
     if mode := optimization_mode(options, graph):
         configs.append(_custom(_GRAPH_OPTIMIZATION, "If", _OPTIMIZATION_FINALIZE_FLAG, mode))
     if options.enable_htp_fp16_precision:

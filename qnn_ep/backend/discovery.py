@@ -10,7 +10,9 @@ from pathlib import Path
 from qnn_ep._util.resources import library_name, sdk_library_folders
 from qnn_ep.errors import InputError
 
-LIBRARIES = {"htp": "QnnHtp", "cpu": "QnnCpu", "saver": "QnnSaver", "system": "QnnSystem"}
+LIBRARIES = {
+    "htp": "QnnHtp", "cpu": "QnnCpu", "saver": "QnnSaver", "system": "QnnSystem", "ir": "QnnIr",
+}  # fmt: skip
 SDK_VARIABLES = ("QAIRT_SDK_ROOT", "QNN_SDK_ROOT")
 WHEEL_PACKAGE = "onnxruntime_qnn"
 
@@ -42,7 +44,7 @@ def locate(file_name: str) -> tuple[str, Path] | None:
 
 
 def find_backend(kind_or_path: str | Path) -> Path:
-    """The library for "htp", "cpu", "saver" or "system", or for a path or a bare file name."""
+    """The library for a key of `LIBRARIES`, or for a path or a bare file name."""
     kind = str(kind_or_path).strip().lower()
     path = Path(library_name(LIBRARIES[kind]) if kind in LIBRARIES else kind_or_path).expanduser()
     if kind not in LIBRARIES and path.is_file():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import filecmp
 import logging
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +13,10 @@ from pathlib import Path
 
 from qnn_ep import _native
 from qnn_ep._util.resources import is_arm64, library_name
+from qnn_ep.backend.driver import has_stubs
 from qnn_ep.backend.status import CallError
 from qnn_ep.errors import BackendError, OptionError
+from qnn_ep.ir import chips
 from qnn_ep.ir.target import BACKEND_KINDS
 from qnn_ep.options import OpPackage
 
@@ -43,10 +46,25 @@ class Library:
                 self._packages.add(library)
 
     @cached_property
+    def is_on_device(self) -> bool:
+        """Whether it drives a real NPU. On a Snapdragon PC, one for x86-64 Python does too."""
+        is_for_arm = is_arm64() and sys.platform != "win32"
+        return self.kind == "htp" and (is_for_arm or has_stubs(self.path))
+
+    @cached_property
+    def chip(self) -> chips.Chip | None:
+        """The device's own, if it can tell."""
+        info = self.native.chip_info() if self.is_on_device else None
+        if not info or not info[1]:
+            return None
+        soc, architecture, vtcm_mb = info
+        return chips.chip(soc)._replace(architecture=architecture, vtcm_mb=vtcm_mb)
+
+    @cached_property
     def backend(self) -> _native.Backend:
         """Kept, because freeing the last handle and making another is slow and leaks."""
         backend = _native.Backend(self.native, log_level())
-        is_emulator = self.kind == "htp" and not is_arm64()
+        is_emulator = self.kind == "htp" and not self.is_on_device
         backend.takes_turns = is_emulator and self.native.backend_version < _PARALLEL_EMULATOR
         return backend
 
@@ -61,6 +79,12 @@ def load_library(path: Path) -> Library:
         if key not in _loaded:
             _loaded[key] = _loaded_htp(path) or _load(path)
         return _loaded[key]
+
+
+def loaded(kind: str) -> Library | None:
+    """The latest that a session has loaded."""
+    with _lock:
+        return next((each for each in reversed(_loaded.values()) if each.kind == kind), None)
 
 
 def _is_htp(path: Path) -> bool:

@@ -55,6 +55,7 @@ _LOG_PREFIX = re.compile(r"^(\s*(<[A-Z]>|QnnDsp|\[?ERROR\]?:?|[\w.]+\.(cc|cpp|h)
 _LINES_SHOWN = 3
 # The system, or the link to the NPU, has failed. MEM_ALLOC is not among them: HTP returns it for
 # any graph that it cannot finalize.
+OUT_OF_MEMORY = 1002
 _OUTSIDE_FAILURES = (1003, 1007, 1010, 1011, 6031, 6033, 14002)
 
 

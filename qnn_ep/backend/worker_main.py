@@ -39,7 +39,9 @@ def _context(setup: Setup, binary: bytes | None) -> _native.Context:
     for package in setup.op_packages:
         _register(setup.library, package)
     device = _native.Device(backend, setup.device_configs)
-    return _native.Context(device, setup.context_configs, binary)
+    return _native.Context(
+        device, setup.loading_configs if binary else setup.building_configs, binary
+    )
 
 
 def finalize(stream: Iterable[Any], setup: Setup, name: str, configs: Sequence[Any]) -> bytes:
@@ -54,7 +56,7 @@ def finalize(stream: Iterable[Any], setup: Setup, name: str, configs: Sequence[A
 def run(stream: Iterable[Any], setup: Setup, name: str, spec: ProgramSpec) -> list[bytearray]:
     """`stream` has the context binary, and then the inputs."""
     binary, *inputs = stream
-    backend_id, _, graphs = _native.describe_binary(setup.system_library, binary)
+    backend_id, _, graphs, _ = _native.describe_binary(setup.system_library, binary)
     if backend_id == _HTP:
         litter(_context(setup, None))
     tensors = {x.name: x for each in graphs if each[0] == name for x in (*each[1], *each[2])}

@@ -15,8 +15,8 @@ from qnn_ep.cli.output import Output, private_stdout
 from qnn_ep.errors import Error, InputError
 
 COMMANDS = (
-    "demo", "backends", "run", "quantize", "compile", "explain", "compare", "profile", "report",
-    "record", "replay", "render", "show", "reduce",
+    "doctor", "demo", "backends", "run", "quantize", "compile", "explain", "compare", "profile",
+    "report", "record", "replay", "render", "show", "reduce",
 )  # fmt: skip
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

@@ -10,7 +10,6 @@ from dataclasses import asdict
 import qnn_ep
 from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.reference import cpu_session
-from qnn_ep._util.resources import is_arm64
 from qnn_ep._util.text import count
 from qnn_ep.api import provider_of
 from qnn_ep.cli.arguments import add_model_arguments, user_path
@@ -67,7 +66,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
             errors = trial.deviations(trial.timed_run(cpu_session(args.model), feed)[0], outputs)
     failed = [error.name for error in errors if error.sqnr_db < args.min_sqnr]
 
-    emulated = placement.backend == "htp" and not is_arm64()
+    emulated = placement.is_emulated
     note = " (on the emulator, which says nothing of a device)" if emulated else ""
     out.line(f"Time: {open_seconds:.2f} s to open, {run_seconds * 1e3:.1f} ms to run{note}")
     if obstacle:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from qnn_ep.ir.chips import chip
 
-BACKEND_KINDS = {2: "saver", 3: "cpu", 6: "htp"}
+BACKEND_KINDS = {2: "saver", 3: "cpu", 6: "htp", 9: "ir"}
 BACKEND_IDS = {kind: number for number, kind in BACKEND_KINDS.items()}
 
 
@@ -19,6 +19,8 @@ class Target:
     vtcm_limit: int = 0  # In MB, where a graph gets less than the chip has.
     weight_goal: str = "fastest"  # Or "smallest", for weights of a few bits.
     rounds_block_scales: bool = False  # They may be rounded to a faster form.
+    is_on_device: bool = False
+    fuses_activations: bool = True  # HTP may run one inside the op before it, less exactly.
 
     @property
     def vtcm_mb(self) -> int:
@@ -26,5 +28,9 @@ class Target:
 
     @property
     def is_htp(self) -> bool:
-        """HTP computes floats in half precision, with no NaN or infinity."""
+        """HTP computes floats in half precision."""
         return self.backend == "htp"
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.is_htp and not self.is_on_device

@@ -30,7 +30,7 @@ from qnn_ep.backend.program import Port, Variant
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal, RefusedAt
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.compiler.registry import Builder
-from qnn_ep.errors import Error, InputError, QnnWarning
+from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceGraph
 from qnn_ep.provider.cache_limit import mark_used, tidy
@@ -46,6 +46,8 @@ _NOT_IN_KEY: dict[str, Any] = {
     "max_shape_variants": 1, "qnn_context_priority": "normal", "rpc_control_latency": 0,
     "verify": None, "repair_seconds": 0, "fault_dir": None, "worker_process": True,
     "backend_timeout_seconds": 0, "cache_limit_mb": 0, "max_variant_mb": 0, "shape_buckets": (),
+    "enable_htp_shared_memory_allocator": False, "enable_htp_spill_fill_buffer": False,
+    "htp_reused_io_limit_mb": 0,
 }  # fmt: skip
 
 
@@ -67,9 +69,11 @@ class Cache:
         if os.path.exists(path):  # noqa: PTH110 - pathlib raises if the folder is closed to us.
             try:
                 return self.stored(path, graph)
-            except (Error, OSError, ValueError, LookupError, TypeError) as error:
+            except (InputError, OSError, ValueError, LookupError, TypeError) as error:
+                # A handler may keep the record. The error itself would keep the file mapped, and
+                # Windows could not replace it.
                 logging.getLogger("qnn_ep").warning(
-                    "rebuilding the cache entry %s: %s", path, error
+                    "rebuilding the cache entry %s: %s", path, str(error)
                 )
         plan = make()
         if plan.is_provisional:

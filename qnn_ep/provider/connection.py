@@ -72,16 +72,19 @@ class Connection:
             self._late_recording, self.late_backend = new, self._open(new) if new else None
         return new is not late
 
+    @property
+    def _quiet_options(self) -> Options:
+        no_dumps = replace(self._options, dump_json_qnn_graph=False, dump_qnn_ir_dlc=False)
+        return replace(no_dumps, profiling_level="off")
+
     @cached_property
     def quiet_backend(self) -> Backend:
         """For the self-check's experiments, which no recording, profile or JSON dump shows."""
         assert self._executor
-        options = replace(self._options, profiling_level="off", dump_json_qnn_graph=False)
-        return Backend(options, self._validator, self._executor, self._worker)
+        return Backend(self._quiet_options, self._validator, self._executor, self._worker)
 
     def dry_backend(self, recorder: recording.Recording) -> Backend:
-        options = replace(self._options, profiling_level="off", dump_json_qnn_graph=False)
-        return Backend(options, self._validator, self._through(recorder))
+        return Backend(self._quiet_options, self._validator, self._through(recorder))
 
     @property
     def _worker(self) -> Library | None:

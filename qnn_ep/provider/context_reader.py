@@ -17,7 +17,9 @@ from qnn_ep.backend.executable import Binary, Executable
 from qnn_ep.backend.program import Port, Variant
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import InputError
+from qnn_ep.ir import chips
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
+from qnn_ep.provider.compatibility import Rating, rate_chip
 
 SOURCE = "QNNExecutionProvider"
 NOTES_KEY = "qnn_ep"
@@ -48,8 +50,10 @@ class ContextReader:
     def __init__(self, backend: Backend, stand_in_path: Path | None, *, shares: bool) -> None:
         self._backend, self._stand_in_path, self._shares = backend, stand_in_path, shares
         self._loaded: list[_Graphs] = []
+        self._spill_fill_bytes = 0
 
     def partitions(self, graph: SourceGraph, nodes: Sequence[SourceNode]) -> list[Partition]:
+        self._spill_fill_bytes = max(int(node.attributes.get("max_size", 0)) for node in nodes)
         own = {n: self._load(graph, n) for n in nodes if n.attributes.get("main_context", 1)}
         self._loaded += own.values()
         partitions = []
@@ -103,10 +107,19 @@ class ContextReader:
         if "crc32" in notes and zlib.crc32(data) != notes["crc32"]:
             raise InputError(f"{what} is damaged, or belongs to another model: wrong checksum")
         if isinstance(soc := notes.get("soc_model"), int):
-            vtcm_mb = notes.get("vtcm_mb")
-            self._backend.adopt_chip(soc, vtcm_mb if isinstance(vtcm_mb, int) else 0)
+            vtcm_mb = size if isinstance(size := notes.get("vtcm_mb"), int) else 0
+            library, wanted = self._backend.library, chips.chip(soc)
+            if (
+                library.chip
+                and rate_chip(library, wanted.architecture, vtcm_mb) is Rating.UNSUPPORTED
+            ):
+                raise InputError(
+                    f"{what} was compiled for {wanted.name} (HTP v{wanted.architecture}), and this "
+                    f"device is {library.chip.name} (v{library.chip.architecture}); compile again"
+                )
+            self._backend.adopt_chip(soc, vtcm_mb)
         sdk = str(node.attributes.get("ep_sdk_version", ""))[:64]
-        return _Graphs(binary.load(self._backend, data, read, what, sdk))
+        return _Graphs(binary.load(self._backend, data, read, what, sdk, self._spill_fill_bytes))
 
 
 def _file_of(graph: SourceGraph) -> Path | None:

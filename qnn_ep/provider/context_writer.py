@@ -72,6 +72,8 @@ class ContextWriter:
             data = bytes(executable.read_binary())
             notes |= {"size": len(data), "crc32": zlib.crc32(data)}
             attributes |= {"main_context": 1, "ep_cache_context": self._store(data, model_path)}
+            if self._backend.options.enable_htp_spill_fill_buffer:
+                attributes["max_size"] = self._backend.spill_fill_bytes(data)
         attributes["notes"] = json.dumps({NOTES_KEY: notes}).encode()
         self._written += 1
         return ContextNode(name, list(executable.inputs), list(executable.outputs), attributes)

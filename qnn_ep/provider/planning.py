@@ -114,7 +114,7 @@ class Planning:
     def cached(self, graph: SourceGraph, purpose: object, make: Callable[[], Plan]) -> Plan:
         options = self.options
         # These are about the compilation itself, so it has to happen.
-        observed = options.profiling_level != "off" or options.dump_json_qnn_graph
+        observed = options.profiling_level != "off" or options.dumps_graphs
         observed |= self.connection.is_recorded or self._config.writes_context
         if not options.cache_dir or observed:
             return make()

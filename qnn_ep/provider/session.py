@@ -19,7 +19,7 @@ from qnn_ep.compiler.partition.remedies import Repair, warn_of_unmatched
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value, read_graph
 from qnn_ep.options import Options, parse_options, parse_value
-from qnn_ep.provider import events, run_options
+from qnn_ep.provider import compatibility, events, run_options
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
 from qnn_ep.provider.dynamic_node import DynamicNode
@@ -65,6 +65,7 @@ class Session:
         # Kept apart, since `state` may be asked on one thread while another closes the session.
         backend = self.connection.backend
         self._backend_facts = backend.library.kind, str(backend.library.path), backend.target.soc
+        self.compatibility = compatibility.describe(backend) if config.writes_context else ""
         self.plans: list[Plan] = []
         self.nodes: list[FusedNode] = []
         self._constants: dict[str, Mapping[str, Value]] = {}  # From `claim` to `compile`.

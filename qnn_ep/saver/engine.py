@@ -71,20 +71,26 @@ def run_engine(
 
 def compile_program(source: Path, scratch: Path, *flags: str) -> Path:
     """Build `source` into `scratch`, with $CC or the first compiler found. No Makefile is run."""
-    found = next(filter(shutil.which, ("cc", "gcc", "clang")), "")
-    compiler = shlex.split(os.environ.get("CC", ""), posix=os.name == "posix") or [found]
+    found = next(filter(shutil.which, ("cc", "gcc", "clang", "cl")), "")
+    words = shlex.split(os.environ.get("CC", ""), posix=os.name == "posix")
+    compiler = [word.strip('"') for word in words] or [found]
     if not shutil.which(compiler[0]):
         raise InputError("--c needs a C compiler; install one, or name it in the variable CC")
     program = scratch / "saver_output.exe"
-    libraries = [] if os.name == "nt" else ["-ldl"]
+    if Path(compiler[0]).stem.lower() in ("cl", "clang-cl"):  # Visual Studio's flags.
+        standard = "-nologo", "-std:c11", "-utf-8", f"-Fo{scratch / 'saver_output.obj'}"
+        arguments = [*standard, f"-Fe{program}", f"-Tc{source.absolute()}"]
+    else:
+        libraries = [] if os.name == "nt" else ["-ldl"]
+        arguments = ["-o", str(program), str(source.absolute()), *libraries]
     built = subprocess.run(
-        [*compiler, "-w", *flags, "-o", program, source.absolute(), *libraries],
+        [*compiler, "-w", *flags, *arguments],
         capture_output=True,
         encoding="utf-8",
         errors="replace",
     )
     if built.returncode:
-        lines = built.stderr.splitlines() or ["the compiler gave no reason"]
+        lines = (built.stderr + built.stdout).splitlines() or ["the compiler gave no reason"]
         reason = next((line for line in lines if "error" in line), lines[-1])
         raise InputError(f"{source} does not compile: {reason[:400]}")
     return program

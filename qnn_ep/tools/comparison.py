@@ -53,6 +53,7 @@ class ComparedLayer:
     quantization_db: float | None
     peak: float
     beyond_half: bool
+    quantization_effect_db: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,9 +92,12 @@ class Comparison(Result):
         yield from self._output_lines(None if everything else _OUTPUTS_SHOWN)
         if self.quantization_culprits:
             yield ""
-            yield "Where quantization adds most error, whatever the backend:"
-            rows = [(decibels(x.quantization_db), x.op, x.name) for x in self.quantization_culprits]
-            yield from table(("Quantization dB", "Op", "Layer"), rows, 1)
+            yield "The outputs, if only this layer were quantized, whatever the backend:"
+            rows = [
+                (decibels(x.quantization_effect_db), x.op, x.name)
+                for x in self.quantization_culprits
+            ]
+            yield from table(("Effect dB", "Op", "Layer"), rows, 1)
         named = (*self.culprits, *self.suspects)
         rest = [x for x in self.layers if x.effect_db not in (None, math.inf) and x not in named]
         if everything:
@@ -195,6 +199,12 @@ def compare_subject(
             loss = quantization_loss(bench, Subject(reference))
         if not loss.layers:
             notes.append("No layer's tensor has the same name and shape in the float model.")
+        if loss.worst:
+            original = shlex.quote(Subject(reference).name)
+            notes.append(
+                "These layers need more bits, or scales by channel. Next: "
+                f"qnn-ep quantize {original} --inputs SAMPLES --out OUT"
+            )
 
     on_npu = [piece for piece in bench.pieces if piece.partition]
     with subject.progress("Running it with every layer's result exposed"):
@@ -333,6 +343,7 @@ def _describe(
         loss.layers.get(piece),
         bench.peak(piece),
         bench.is_beyond_half(piece),
+        loss.effects.get(piece),
     )
 
 

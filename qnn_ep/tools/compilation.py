@@ -23,7 +23,8 @@ from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import BackendError, InputError, QnnWarning
 from qnn_ep.ir.tensor import Array
 from qnn_ep.options import Options, integer, parse_options, parse_value
-from qnn_ep.provider.context_reader import NOTES_KEY
+from qnn_ep.provider.compatibility import METADATA_KEY
+from qnn_ep.provider.context_reader import NOTES_KEY, SOURCE
 from qnn_ep.provider.events import SessionState
 from qnn_ep.tools.array_files import load_arrays
 from qnn_ep.tools.inputs import InputSpec, draw_inputs, fit_inputs, input_specs, read_outline
@@ -115,6 +116,7 @@ class Job:
 class _Written(NamedTuple):
     state: SessionState
     options: Options
+    compatibility: str
     checked_on: str | None
     late: list[Repair]  # Made in the run, and so not in the file.
 
@@ -204,14 +206,14 @@ def _write(
         raise BackendError(f"the NPU takes no part of '{job.model}': {reason}")
     checked_on = _verify(opened, job.inputs)
     late = [repair for node in provider.nodes for repair in node.repairs]
-    return _Written(provider.state(), provider.options, checked_on, late)
+    return _Written(provider.state(), provider.options, provider.compatibility, checked_on, late)
 
 
 def _result(job: Job, staged: Path, written: _Written, repairs: Sequence[Repair]) -> Compiled:
     state = written.state
     checks = [written.checked_on if p.check == "passed" else None for p in state.partitions]
     checked_on = written.checked_on if all(checks) else None
-    _annotate(staged, checked_on, repairs)
+    _annotate(staged, written.compatibility, checked_on, repairs)
     companions = sorted({file.name for file in files_read(staged) if file != staged})
     return Compiled(
         (job.out, *(job.out.with_name(name) for name in companions)),
@@ -248,10 +250,14 @@ def _verify(opened: ort.InferenceSession, given: Mapping[str, Array] | None) -> 
     return "seeded inputs" if given is None else "given inputs"
 
 
-def _annotate(path: Path, checked_on: str | None, repairs: Sequence[Repair]) -> None:
+def _annotate(
+    path: Path, compatibility: str, checked_on: str | None, repairs: Sequence[Repair]
+) -> None:
     import onnx
 
     model = onnx.load(path, format="protobuf", load_external_data=False)
+    # ONNX Runtime has written it under our name. Qualcomm's provider looks under its own.
+    model.metadata_props.add(key=METADATA_KEY.format(provider=SOURCE), value=compatibility)
     remedies = sorted({option for repair in repairs for option in repair.options})
     for node in (node for node in model.graph.node if node.op_type == "EPContext"):
         attributes = {attribute.name: attribute for attribute in node.attribute}

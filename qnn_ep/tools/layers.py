@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qnn_ep.ir.tensor import Array
-from qnn_ep.tools.arithmetic import weight_class
+from qnn_ep.tools.arithmetic import QUANTIZATION, weight_class
 from qnn_ep.tools.onnx_graph import OnnxGraph, OnnxNode
 from qnn_ep.tools.placement import Placed, Placement
 
@@ -106,14 +106,19 @@ def _meaning(graph: OnnxGraph, tensor: str) -> tuple[tuple[str, ...], Quantizati
     readers = (node for node in graph.readers[tensor] if node.reads[0] == tensor)
     dequantizers = [node for node in readers if node.op == "DequantizeLinear"]
     for node in (*quantizers, *dequantizers):
-        scale = graph.constant(node.reads[1])
-        zero = graph.constant(node.reads[2]) if len(node.reads) > 2 else np.zeros(())
-        attributes = {attribute.name: attribute.i for attribute in node.proto.attribute}
-        if scale is not None and zero is not None and not attributes.get("block_size"):
+        if grid := steps_of(graph, node):
             names = [*(q.reads[0] for q in quantizers), *(dq.outputs[0] for dq in dequantizers)]
-            names.sort(key=lambda name: name not in graph.outputs)
-            grid = QuantizationSteps(
-                scale.astype("f8"), np.asarray(zero, "f8"), attributes.get("axis", 1)
-            )
-            return tuple(names), grid
+            return tuple(sorted(names, key=lambda name: name not in graph.outputs)), grid
     return (tensor,), None
+
+
+def steps_of(graph: OnnxGraph, node: OnnxNode) -> QuantizationSteps | None:
+    """Of a QuantizeLinear or DequantizeLinear that has constant scales, and no blocks."""
+    if node.op not in QUANTIZATION:
+        return None
+    scale = graph.constant(node.reads[1])
+    zero = graph.constant(node.reads[2]) if len(node.reads) > 2 else np.zeros(())
+    attributes = {attribute.name: attribute.i for attribute in node.proto.attribute}
+    if scale is None or zero is None or attributes.get("block_size"):
+        return None
+    return QuantizationSteps(scale.astype("f8"), np.asarray(zero, "f8"), attributes.get("axis", 1))

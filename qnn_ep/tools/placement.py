@@ -39,7 +39,7 @@ class Placement:
     def __init__(self, session: ort.InferenceSession, graph: OnnxGraph) -> None:
         provider = provider_of(session)
         target = provider.connection.backend.target
-        self.backend = target.backend
+        self.backend, self.is_emulated = target.backend, target.is_emulated
         self.soc = chips.chip(target.soc).name if target.soc else None
         self.values: dict[str, Value] = {}
         for plan in reversed(provider.plans):

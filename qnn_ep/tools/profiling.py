@@ -196,9 +196,7 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     total = sum(_total(seen, _NODE) or 0 for _, _, seen in built) or 1
     backend, shares = provider_of(session).connection.backend, {}
     # The pieces would end up among the model's own graphs.
-    leaves_files = (
-        provider_of(session).connection.is_recorded or backend.options.dump_json_qnn_graph
-    )
+    leaves_files = provider_of(session).connection.is_recorded or backend.options.dumps_graphs
     estimated = {p.name: p.estimate.cycles for p in partitions if p.estimate}
     with subject.progress("Estimating pieces, to find each node's share"):
         for name, graph, _ in built:
@@ -208,7 +206,7 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     nodes = [
         node for entry in built for node in _by_node(placement, *entry, total, shares.get(entry[0]))
     ]
-    emulated = placement.backend == "htp" and not is_arm64()
+    emulated = placement.is_emulated
 
     files = []
     if csv.profiling_file_path:

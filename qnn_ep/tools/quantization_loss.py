@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
+import numpy as np
+from onnx import TensorProto
+
+from qnn_ep._util import progress
 from qnn_ep._util.files import check_readable
 from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.errors import InputError
 from qnn_ep.ir.sqnr import sqnr
-from qnn_ep.ir.tensor import Array
+from qnn_ep.ir.tensor import FLOAT32, Array
 from qnn_ep.tools.bench import Bench
-from qnn_ep.tools.culprits import GOOD, bounded
 from qnn_ep.tools.inputs import fit_inputs, input_specs
-from qnn_ep.tools.layers import Piece
+from qnn_ep.tools.layers import Piece, QuantizationSteps, steps_of
+from qnn_ep.tools.onnx_graph import OnnxGraph
+from qnn_ep.tools.sensitivity import Rounding, Sensitivity
 from qnn_ep.tools.subject import Subject
 from qnn_ep.tools.trial import timed_run
 
 _WORST = 5
+_HARMLESS_DB = 45.0  # A hundred such layers together leave 25 dB.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +33,12 @@ class QuantizationLoss:
     # Against the float model: the CPU provider's result, and the NPU's.
     outputs: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     layers: Mapping[Piece, float] = field(default_factory=dict)
-    worst: Sequence[Piece] = ()
+    effects: Mapping[Piece, float] = field(default_factory=dict)
+
+    @property
+    def worst(self) -> list[Piece]:
+        harmful = (piece for piece, effect in self.effects.items() if effect < _HARMLESS_DB)
+        return sorted(harmful, key=self.effects.__getitem__)[:_WORST]
 
 
 def quantization_loss(bench: Bench, original: Subject) -> QuantizationLoss:
@@ -55,7 +68,7 @@ def quantization_loss(bench: Bench, original: Subject) -> QuantizationLoss:
         for piece, name in twins.items()
         if name in floats and floats[name].shape == bench.exact[piece.tensor].shape
     }
-    return QuantizationLoss(outputs, layers, _largest_rises(bench.pieces, layers))
+    return QuantizationLoss(outputs, layers, _effects(bench, graph, twins, floats))
 
 
 def _run(original: Subject, tensors: list[str], bench: Bench) -> dict[str, Array]:
@@ -69,14 +82,54 @@ def _run(original: Subject, tensors: list[str], bench: Bench) -> dict[str, Array
         raise InputError(f"cannot run the reference '{original.name}': {error}") from None
 
 
-def _largest_rises(pieces: Sequence[Piece], errors: Mapping[Piece, float]) -> list[Piece]:
-    """The layers whose relative error most exceeds the worst that came before them."""
-    noise: dict[str, float] = {}
-    rises = {}
-    for piece in pieces:
-        before = max((noise.get(x, 0.0) for node in piece.nodes for x in node.reads), default=0.0)
-        after = 10 ** (-bounded(errors[piece]) / 10) if piece in errors else before
-        noise[piece.tensor] = max(before, after)
-        if after > before and errors[piece] < GOOD:
-            rises[piece] = after - before
-    return sorted(rises, key=lambda piece: -rises[piece])[:_WORST]
+def _effects(
+    bench: Bench, original: OnnxGraph, twins: Mapping[Piece, str], floats: Mapping[str, Array]
+) -> dict[Piece, float]:
+    """The float model's outputs, in dB, if just one layer's result and weights are rounded."""
+    rounded = {
+        piece: name
+        for piece, name in twins.items()
+        if piece.grid
+        and piece.grid.scale.size == 1
+        and name in floats
+        and floats[name].dtype == FLOAT32
+        if bench.exact[piece.tensor].dtype.kind in "iu"
+    }
+    weights = {piece: dict(_rounded_weights(bench.graph, piece, original)) for piece in rounded}
+    inputs = {x.name: floats[x.name] for x in original.model.graph.input if x.name in floats}
+    changed = (name for each in weights.values() for name in each)
+    sensitivity, effects = Sensitivity(original, rounded.values(), changed, [inputs]), {}
+    for number, (piece, name) in enumerate(rounded.items(), 1):
+        progress.advance(f"layer {number} of {len(rounded)}")
+        assert piece.grid
+        limits, zero = np.iinfo(bench.exact[piece.tensor].dtype), piece.grid.zero_point.item()
+        rounding = Rounding(piece.grid.scale.item(), limits.min - zero, limits.max - zero)
+        noise = sensitivity.noise(
+            {name: rounding}, {x: read() for x, read in weights[piece].items()}
+        )
+        effects[piece] = -10 * math.log10(noise) if noise else math.inf
+    return effects
+
+
+def _rounded_weights(
+    graph: OnnxGraph, piece: Piece, original: OnnxGraph
+) -> Iterator[tuple[str, Callable[[], Array]]]:
+    """Those that ONNX Runtime's quantizer has named after a constant of the float model."""
+    for node in piece.nodes:
+        stored, grid = (
+            graph.initializers.get(node.reads[0] if node.reads else ""),
+            steps_of(graph, node),
+        )
+        twin = stored and original.initializers.get(stored.name.removesuffix("_quantized"))
+        if (
+            stored
+            and twin
+            and grid
+            and twin.dims == stored.dims
+            and twin.data_type == TensorProto.FLOAT
+        ):
+            yield twin.name, partial(_real_values, graph, stored.name, grid)
+
+
+def _real_values(graph: OnnxGraph, name: str, grid: QuantizationSteps) -> Array:
+    return grid.real(np.asarray(graph.constant(name)))

@@ -33,7 +33,7 @@ Progress: TypeAlias = Callable[[str], AbstractContextManager[object]]
 # These write files, name the whole model's inputs, or stop a run at the values being measured.
 _NOT_FOR_EXPERIMENTS = (
     "debug", "dump_json_qnn_graph", "precompile_shapes", "profiling_file_path", "profiling_level",
-    "saver_dir", "fault_dir",
+    "saver_dir", "fault_dir", "dump_qnn_ir_dlc",
 )  # fmt: skip
 
 

@@ -23,6 +23,7 @@ class PlacementCounts:
     backend_nodes: int
     refusals: tuple[Refusal, ...]
     repairs: tuple[str, ...]
+    is_emulated: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ def placement_of(session: Any) -> PlacementCounts:
         sum(len(partition.nodes) for partition in partitions),
         tuple(provider.refusals()),
         tuple(map(str, provider.repairs())),
+        provider.connection.backend.target.is_emulated,
     )
 
 

@@ -32,7 +32,7 @@ _ENOUGH_DB = 70.0  # Half precision's own rounding.
 # These record or reuse a compilation, or name a chip; a trial must do neither.
 _NOT_FOR_TRIALS = (
     "cache_dir", "dump_json_qnn_graph", "htp_arch", "profiling_file_path", "qnn_saver_path",
-    "saver_dir",
+    "saver_dir", "dump_qnn_ir_dlc",
 )  # fmt: skip
 
 

@@ -142,6 +142,8 @@ def test_a_reference_tells_quantization_from_the_backend(conv_chain):
     assert all(layer.partition and layer.own_steps <= 1 and layer.peak < 10 for layer in convs)
     assert not result.culprits
     assert result.quantization_culprits[0].name == "conv1"
+    assert convs[1].quantization_effect_db < 20 < 30 < convs[2].quantization_effect_db
+    assert "Next: qnn-ep quantize" in str(result)
     assert convs[1].quantization_db < 20 < 30 < convs[0].quantization_db
 
     (output,) = result.outputs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from qnn_ep._util.resources import is_arm64
 from qnn_ep.compiler.rewriter import Rewriter
 from qnn_ep.compiler.rule import graph_pass
 from qnn_ep.compiler.stand_ins import StandInWalk
@@ -19,7 +18,7 @@ _MANY_WEIGHTS = 1 << 20
 
 
 def _computes_in_half(target: Target) -> bool:
-    return target.is_htp and chip(target.soc).has_half and (target.soc != 0 or is_arm64())
+    return target.is_htp and chip(target.soc).has_half and (target.soc != 0 or target.is_on_device)
 
 
 def _is_single(x: Tensor) -> bool:

@@ -140,7 +140,8 @@ def _times_a_scalar(graph: Graph) -> set[Tensor]:
 
 
 @rule(
-    Op.Sigmoid, Op.Tanh, Op.ElementWiseMultiply, stage=FINAL, when=on_htp, where=on_floats,
+    Op.Sigmoid, Op.Tanh, Op.ElementWiseMultiply, stage=FINAL, where=on_floats,
+    when=lambda target: target.is_htp and target.fuses_activations,
     fault="Straight after a convolution, a MatMul or a sum, Tanh is off by up to 0.008 and Sigmoid "
     "by 0.004. In a large `x * Sigmoid(x)` this is accepted, for speed.",
 )  # fmt: skip

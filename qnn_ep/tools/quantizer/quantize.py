@@ -13,6 +13,9 @@ from pathlib import Path
 
 from qnn_ep._util.files import atomic_write, check_writable, refuse_overwriting
 from qnn_ep._util.text import count
+from qnn_ep.backend.backend import target_of
+from qnn_ep.backend.discovery import find_backend
+from qnn_ep.backend.library import load_library
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir import chips
 from qnn_ep.options import parse_options
@@ -137,7 +140,10 @@ def _chip(options: Mapping[str, object]) -> chips.Chip:
         given = parse_options(options)
     if given.backend_type not in (None, "htp"):
         raise InputError("quantize judges on HTP; leave backend_type unset")
-    return chips.chip(given.soc_model or chips.EMULATED_BY_ARCHITECTURE[given.htp_arch])
+    library = load_library(find_backend(given.backend_path or "htp"))
+    if library.is_on_device:
+        raise InputError("quantize needs the estimates of Qualcomm's emulator; run it on x86-64")
+    return chips.chip(target_of(library, given).soc)
 
 
 def _calibrated(graph: OnnxGraph, samples: Sequence[Feed], scratch: Path) -> QdqWriter:
