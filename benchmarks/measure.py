@@ -126,15 +126,17 @@ def worst_sqnr(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
 def accuracy(provider: str, model: Path, options: Options) -> Result:
     """Of the worst output, against the CPU provider without graph optimisations.
 
-    `loss_db` is how much further than that a quantized model is from its float original.
+    For a quantized model, `float_db` is against its float original, and `loss_db` is how much less
+    that is than the CPU provider has.
     """
     feed = inputs_of(model)
     expected, actual = on_cpu(model, feed), open_session(provider, model, options).run(None, feed)
     result = {"sqnr_db": worst_sqnr(expected, actual)}
     original = model.with_stem(model.stem.rpartition("_")[0] or model.stem)
-    if model.stem.endswith("w8") and original.exists():
+    if model.stem.endswith(("w8", "_mixed")) and original.exists():
         exact = on_cpu(original, feed)
-        result["loss_db"] = worst_sqnr(exact, expected) - worst_sqnr(exact, actual)
+        result["float_db"] = worst_sqnr(exact, actual)
+        result["loss_db"] = worst_sqnr(exact, expected) - result["float_db"]
     return result
 
 

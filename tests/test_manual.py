@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its option table is current."""
+"""The manual's examples run, its links lead somewhere, and its generated pages are current."""
 
 import re
 import runpy
@@ -12,9 +12,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_option_table_is_current():
-    render = runpy.run_path(str(ROOT / "docs" / "generate_options.py"))["render"]
-    assert (ROOT / "docs" / "options.md").read_text() == render()
+@pytest.mark.parametrize("name", ["options", "chips"])
+def test_the_generated_page_is_current(name):
+    render = runpy.run_path(str(ROOT / "docs" / f"generate_{name}.py"))["render"]
+    assert (ROOT / "docs" / f"{name}.md").read_text() == render()
 
 
 def anchors(page):

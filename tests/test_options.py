@@ -13,6 +13,13 @@ from qnn_ep.options import parse_options
         ("backend_type", " HTP ", "htp"),
         ("soc_model", "sm8650", 57),
         ("soc_model", 69, 69),
+        ("soc_model", "Snapdragon 8 Gen 3", 57),
+        ("soc_model", "8gen3", 57),
+        ("soc_model", "Qualcomm® Snapdragon™ 8+ Gen 1 Mobile Platform", 42),
+        ("soc_model", "8 Gen 1", 36),
+        ("soc_model", "Snapdragon(R) X Elite", 60),
+        ("soc_model", "SM8650-AB", 57),
+        ("soc_model", "qcs6490", 93),
         ("htp_arch", "v75", 75),
         ("offload_graph_io_quantization", True, True),
         ("offload_graph_io_quantization", "false", False),
@@ -35,6 +42,7 @@ def test_values_as_people_write_them(key, text, value):
         ({"backend_typ": "htp"}, "unknown option 'backend_typ'; did you mean 'backend_type'"),
         ({"backend_type": "hpt"}, "'hpt' for option 'backend_type'.*did you mean 'htp'"),
         ({"soc_model": "SM8651"}, "did you mean 'SM8650'"),
+        ({"soc_model": "Snapdragon 8 Gen3x"}, "did you mean 'Snapdragon 8 Gen 3'"),
         ({"soc_model": "57,69"}, "one SoC"),
         ({"cache_dir": True}, "expected a path"),
         ({"backend_type": "NPU"}, r"^(?!.*did you mean).*'NPU'"),
@@ -53,8 +61,8 @@ def test_a_bad_option_is_named_with_the_nearest_right_one(given, message):
 
 
 def test_qualcomms_other_options_give_one_warning():
-    with pytest.warns(QnnWarning, match="extended_udma, htp_bf16_enable") as caught:
-        parse_options({"htp_bf16_enable": "1", "extended_udma": "1"})
+    with pytest.warns(QnnWarning, match="genie_log_level.*Genie is not used.*htp_bf16") as caught:
+        parse_options({"htp_bf16_enable": "1", "genie_log_level": "1"})
     assert len(caught) == 1
 
 
@@ -67,6 +75,11 @@ def test_qualcomms_other_options_give_one_warning():
         {"htp_graph_finalization_optimization_mode": 3},
         {"qnn_context_priority": "low"},
         {"qnn_context_priority": "high"},
+        {"enable_htp_fp16_clamp_overflow": 1, "soc_model": "8 Elite"},
+        {"extended_udma": 1, "soc_model": "8 Elite Gen 5"},
+        {"enable_htp_graph_splitting": 1, "htp_graph_splitting_num_prepare_threads": 2},
+        {"enable_htp_prepare_only": 1},
+        {"enable_htp_spill_fill_buffer": 1, "htp_reused_io_limit_mb": 8},
     ],
     ids=str,
 )

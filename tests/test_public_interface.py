@@ -22,6 +22,8 @@ FUNCTIONS = {
     "get_library_path": "()",
     "get_recorder_path": "()",
     "profile": "(model, inputs=None, *, dims=None, trace=None, **options)",
+    "quantize": "(model, inputs, out, *, min_sqnr=None, score=None, min_score=None, report=None, "
+    "**options)",
     "record": "(folder, *, max_runs=None, max_bytes=None)",
     "register": "()",
     "remove_builder": "(function)",
@@ -35,6 +37,7 @@ CLASSES = {
     **dict.fromkeys(["BackendError", "Error", "InputError", "OptionError"], ""),
     **dict.fromkeys(["Const", "OpDef", "QnnWarning", "Unsupported"], ""),
     **dict.fromkeys(["Comparison", "Explanation", "Profile", "Report"], "as_dict"),
+    "Quantization": "ok verdict chosen recipes layers files as_dict",
     "Compiled": "files soc_model partitions backend_nodes cpu_nodes checked_on repairs",
     "Emitter": "onnx emit constant scalar full cast reshape squeeze unsqueeze transpose moveaxis "
     "slice take concat broadcast_to axis wants",
@@ -53,6 +56,8 @@ ARGUMENTS = {
     "run": f"{MODEL} --out --record --min-sqnr",
     "compile": f"{MODEL} --soc --out --embed --no-cpu --tune --no-verify --shapes --no-share "
     "--bound",
+    "doctor": "--option",
+    "quantize": "model --inputs --out --soc --min-sqnr --report --option",
     "explain": f"{MODEL} --all",
     "compare": f"{MODEL} --reference --out --min-sqnr --all",
     "profile": f"{MODEL} --trace --all",
@@ -74,6 +79,10 @@ OPTIONS = """
     worker_process
     cache_limit_mb
     max_variant_mb shape_buckets enable_block_quant_weight_optimization low_bit_weights
+    dump_qnn_ir_dlc dump_qnn_ir_dlc_dir qnn_ir_backend_path enable_htp_fp16_clamp_overflow
+    enable_htp_graph_splitting htp_graph_splitting_num_prepare_threads enable_htp_prepare_only
+    enable_htp_shared_memory_allocator enable_htp_spill_fill_buffer extended_udma fuse_activations
+    htp_reused_io_limit_mb
 """
 
 

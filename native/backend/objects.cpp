@@ -101,14 +101,13 @@ Graph::Graph(std::shared_ptr<Context> owner, const std::string& name,
   if (is_stored) {
     retrieve();
   } else {
-    QNN_CALL(api_, graphCreate, context_->handle, name.c_str(), ConfigList(configs).get(),
-             &handle_);
+    QNN_CALL(api_, graphCreate, context_->handle, name.c_str(), configs_.get(), &handle_);
   }
 }
 
 void Graph::retrieve() {
   QNN_CALL(api_, graphRetrieve, context_->handle, name_.c_str(), &handle_);
-  if (!configs_.empty()) QNN_CALL(api_, graphSetConfig, handle_, ConfigList(configs_).get());
+  if (configs_.get()) QNN_CALL(api_, graphSetConfig, handle_, configs_.get());
   load_ = context_->loads_;
 }
 

@@ -113,7 +113,7 @@ class Graph {
   const std::shared_ptr<Context> context_;
   const QnnEp_Functions_t& api_;
   const std::string name_;
-  const std::vector<Config> configs_;
+  ConfigList configs_;  // The IR backend reads them only when the graph is finalized.
   Qnn_GraphHandle_t handle_ = nullptr;
   uint64_t load_ = 0;  // Which of the context's loads `handle_` is from.
   Handle profile_;

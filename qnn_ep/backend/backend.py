@@ -67,11 +67,8 @@ def target_of(library: Library | None, options: Options) -> Target:
     version = library.native.api_version if library else (2, 0, 0)
     if kind != "htp":
         return Target(kind, api_version=version)
-    is_on_device, soc, vtcm_mb = (
-        bool(library and library.is_on_device),
-        options.soc_model,
-        options.vtcm_mb,
-    )
+    is_on_device = bool(library and library.is_on_device)
+    soc, vtcm_mb = options.soc_model, options.vtcm_mb
     if library and library.chip and not soc:
         soc, vtcm_mb = library.chip.number, vtcm_mb or library.chip.vtcm_mb
     if soc is None:
@@ -111,9 +108,8 @@ class Backend:
         self._validator = validator
         self._device_configs = configs.device_configs(options, self.target)
         self._validating_device: _native.Device | None = None
-        self._spill_fill_group: tuple[_native.Context, int] | None = (
-            None  # Its first, and its size.
-        )
+        # The group's first context, and the size of its buffer.
+        self._spill_fill_group: tuple[_native.Context, int] | None = None
         with _soc_lock:
             self.adopt_chip(self.target.soc, options.vtcm_mb)
             for library in filter(None, (validator, executor)):
@@ -268,7 +264,6 @@ class Backend:
         *_, graphs, needed = _native.describe_binary(
             setup.system_library, dlc.described_part(binary)
         )
-        running = configs.running_configs(self.options, self.target)
         shares = spill_fill_bytes or self.options.enable_htp_spill_fill_buffer
         with self.selected():
             if shares and needed and self.target.is_on_device:  # The emulator has no such buffer.
@@ -280,7 +275,7 @@ class Backend:
                 name: Executable(
                     name,
                     context,
-                    _native.Graph(context, name, running, level, True),
+                    _native.Graph(context, name, setup.running_configs, level, True),
                     {tensor.name: tensor for tensor in inputs},
                     {tensor.name: tensor for tensor in outputs},
                     read_again,
@@ -345,6 +340,7 @@ class Backend:
             self._device_configs,
             configs.building_configs(self.options, self.target, will_run=False),
             configs.loading_configs(self.options, self.target),
+            configs.running_configs(self.options, self.target),
         )
 
 

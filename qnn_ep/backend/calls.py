@@ -111,3 +111,4 @@ class Setup(NamedTuple):
     device_configs: Sequence[Any]
     building_configs: Sequence[Any]  # For a new context.
     loading_configs: Sequence[Any]
+    running_configs: Sequence[Any]  # For a graph of a loaded context.

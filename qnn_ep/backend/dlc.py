@@ -19,6 +19,7 @@ from qnn_ep.ir.graph import Graph
 
 _CUSTOM, _SERIALIZATION, _FLAT_BUFFER = 0, 1, 1
 _ZIP = b"PK\x03\x04"
+_ZIP_HEADER = struct.Struct("<26x2H")
 _CONTEXT_RECORD = "htp.cache."
 
 
@@ -49,11 +50,8 @@ def described_part(binary: Binary) -> Binary:
         return binary
     record = _records(binary)[0]
     # The container's checksums are not valid, so `zipfile` would refuse to read it.
-    start = (
-        record.header_offset
-        + 30
-        + sum(struct.unpack_from("<2H", binary, record.header_offset + 26))
-    )
+    name_size, extra_size = _ZIP_HEADER.unpack_from(binary, record.header_offset)
+    start = record.header_offset + _ZIP_HEADER.size + name_size + extra_size
     return memoryview(binary)[start : start + record.file_size]
 
 

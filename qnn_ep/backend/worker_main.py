@@ -33,20 +33,17 @@ def _register(library: str, package: tuple[str, str, str]) -> None:
     _backend(library).register_op_package(*package)
 
 
-def _context(setup: Setup, binary: bytes | None) -> _native.Context:
+def _device(setup: Setup) -> _native.Device:
     backend = _backend(setup.library)
     backend.set_log_level(setup.log_level)
     for package in setup.op_packages:
         _register(setup.library, package)
-    device = _native.Device(backend, setup.device_configs)
-    return _native.Context(
-        device, setup.loading_configs if binary else setup.building_configs, binary
-    )
+    return _native.Device(backend, setup.device_configs)
 
 
 def finalize(stream: Iterable[Any], setup: Setup, name: str, configs: Sequence[Any]) -> bytes:
     """`stream` has the calls. Returns the context binary."""
-    context = _context(setup, None)
+    context = _native.Context(_device(setup), setup.building_configs, None)
     graph = _native.Graph(context, name, configs, 0, False)
     build(graph, stream)
     _native.release_free_memory()  # Writing the binary is what takes the most.
@@ -57,10 +54,12 @@ def run(stream: Iterable[Any], setup: Setup, name: str, spec: ProgramSpec) -> li
     """`stream` has the context binary, and then the inputs."""
     binary, *inputs = stream
     backend_id, _, graphs, _ = _native.describe_binary(setup.system_library, binary)
+    device = _device(setup)
     if backend_id == _HTP:
-        litter(_context(setup, None))
+        litter(_native.Context(device, [], None))
     tensors = {x.name: x for each in graphs if each[0] == name for x in (*each[1], *each[2])}
-    graph = _native.Graph(_context(setup, binary), name, [], 0, True)
+    context = _native.Context(device, setup.loading_configs, binary)
+    graph = _native.Graph(context, name, setup.running_configs, 0, True)
     return spec.native(graph, tensors).run(inputs)
 
 

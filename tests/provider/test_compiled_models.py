@@ -96,6 +96,25 @@ def test_qualcomms_runs_on_ours_with_its_results(tmp_path, make, split, embed):
     assert_same(ours, theirs, m.feed)
 
 
+def test_the_compatibility_line_is_that_of_qualcomms_provider(tmp_path):
+    source = quantized_cnn().save(tmp_path / "m.onnx")
+    qualcomm_session(source, {"ep.context_enable": 1}, soc_model="57", htp_arch="75")
+    qnn_ep.compile_model(source, tmp_path / "ours.onnx", soc_model=57)
+    theirs, ours = (
+        {entry.key: entry.value for entry in onnx.load(tmp_path / name).metadata_props}
+        for name in ("m_ctx.onnx", "ours.onnx")
+    )
+    key = "ep_compatibility_info.QNNExecutionProvider"
+    assert ours[key] == ours[f"ep_compatibility_info.{qnn_ep.get_ep_name()}"] == theirs[key]
+
+
+def test_qualcomms_file_for_several_chips_is_understood(tmp_path):
+    source = quantized_cnn().save(tmp_path / "m.onnx")
+    qualcomm_session(source, {"ep.context_enable": 1}, soc_model="60,57")
+    with pytest.raises(qnn_ep.InputError, match=r"has binaries for .*SM8650.*emulator loads no"):
+        open_session(tmp_path / "m_ctx.onnx", allow_cpu=True)
+
+
 def test_the_session_keys_write_a_model(tmp_path, backend):
     m = quantized_cnn()
     config = {"ep.context_enable": 1, "ep.context_node_name_prefix": "part1_"}

@@ -2,11 +2,21 @@
 
 import json
 import warnings
+import zipfile
 
 import numpy as np
 import onnxruntime as ort
 import pytest
-from support import Model, check, normal, open_session, python_calls_during, qnn_ops, single
+from support import (
+    Model,
+    check,
+    normal,
+    open_session,
+    python_calls_during,
+    qnn_ops,
+    reference,
+    single,
+)
 
 import qnn_ep
 from qnn_ep.backend import power
@@ -29,6 +39,27 @@ def test_the_lowered_graph_is_written_as_json(tmp_path):
         name in graph["tensors"] for n in graph["nodes"].values() for name in n["input_names"]
     )
     assert graph["tensors"]["x0"]["dims"] == [4, 8]
+
+
+def test_each_partition_is_written_as_a_dlc(tmp_path):
+    m = Model()
+    m.Softmax(m.Neg(m.MatMul(m.input(X), normal(8, 8), name="first")), name="second")
+    apart = {"cpu_nodes": "Neg", "allow_cpu": True, "keep_small_partitions": True}
+    check(m, dump_qnn_ir_dlc=1, dump_qnn_ir_dlc_dir=tmp_path / "é", **apart)
+    files = sorted((tmp_path / "é").iterdir())
+    assert [file.name for file in files] == ["qnn_0.dlc", "qnn_1.dlc"]
+    assert all(zipfile.is_zipfile(file) for file in files)
+    assert [b"Softmax" in file.read_bytes() for file in files] == [False, True]
+
+
+def test_a_gelu_that_is_not_fused_is_more_exact():
+    m = Model()
+    m.Gelu(m.MatMul(m.input(normal(32, 64)), normal(64, 64, scale=0.2)))
+    fused, apart = (
+        np.abs(check(m, fuse_activations=x, atol=0.1).run(None, m.feed)[0] - reference(m)[0]).mean()
+        for x in (True, False)
+    )
+    assert apart < fused / 2
 
 
 def run_options(**entries):

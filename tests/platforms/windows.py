@@ -1,0 +1,101 @@
+"""What differs on Windows: paths, files that are open, processes and exit. `.ci/windows` runs it.
+
+Every path here has letters outside ASCII, and outside any one code page.
+"""
+
+import gc
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import qnn_ep
+from qnn_ep._util.reference import cpu_session
+from qnn_ep.api import provider_of
+from qnn_ep.backend import worker
+from qnn_ep.cli.demo import build_model
+
+FEED = {"image": np.random.default_rng(0).standard_normal((1, 3, 32, 32)).astype("f4")}
+
+
+@pytest.fixture
+def model(tmp_path):
+    assert sys.platform == "win32"
+    path = tmp_path / "Zoë 模型" / "model.onnx"
+    path.parent.mkdir()
+    path.write_bytes(build_model())
+    return path
+
+
+def assert_right(session):
+    (expected,) = cpu_session(build_model()).run(None, FEED)
+    np.testing.assert_allclose(session.run(None, FEED)[0], expected, atol=2e-3)
+    assert not provider_of(session).refusals()
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], input=b"", capture_output=True, timeout=200)
+    said = (done.stdout + done.stderr).decode(errors="replace")
+    assert done.returncode == 0, said
+    return said
+
+
+def test_a_session_is_compiled_and_checked_in_the_worker(model, monkeypatch):
+    jobs, start = [], worker.Job.__init__
+    monkeypatch.setattr(
+        worker.Job,
+        "__init__",
+        lambda job, kind, *rest: jobs.append(kind) or start(job, kind, *rest),
+    )
+    session = qnn_ep.session(model)
+    assert_right(session)
+    assert jobs == ["finalize", "run"]
+    assert [each.check for each in provider_of(session).state().partitions] == ["passed"]
+
+
+def test_the_cache_is_used_and_a_damaged_entry_is_replaced(model):
+    cache = model.with_name("caché")
+
+    def entries_after_a_run():
+        assert_right(qnn_ep.session(model, cache_dir=cache))
+        gc.collect()
+        return {file: file.read_bytes() for file in cache.rglob("*") if file.is_file()}
+
+    first = entries_after_a_run()
+    assert entries_after_a_run() == first
+    largest = max(first, key=lambda file: len(first[file]))
+    damaged = first[largest][:-1000]
+    largest.write_bytes(damaged)
+    assert len(entries_after_a_run()[largest]) > len(damaged)
+
+
+def test_a_compiled_model_runs(model):
+    compiled = qnn_ep.compile_model(model, model.with_name("compilé.onnx"), soc_model="X Elite")
+    assert compiled.checked_on == "seeded inputs"
+    assert_right(qnn_ep.session(compiled.files[0]))
+
+
+def test_a_recording_replays(model):
+    dump = model.with_name("dümp")
+    with qnn_ep.record(dump):
+        assert_right(qnn_ep.session(model))
+    assert '"ok": true' in python("-m", "qnn_ep.cli", "replay", dump, "--json")
+    # `.ci/windows` builds its C program.
+    with qnn_ep.record(os.environ["DUMP"]):
+        assert_right(qnn_ep.session(model))
+
+
+@pytest.mark.parametrize("in_worker", ["1", "0"])
+def test_exit_with_an_open_session(model, in_worker):
+    code = """if True:
+        import sys, numpy, qnn_ep
+        session = qnn_ep.session(sys.argv[1], worker_process=sys.argv[2])
+        print(session.run(None, {"image": numpy.ones((1, 3, 32, 32), "f4")})[0].shape)
+    """
+    assert "(1, 10)" in python("-c", code, model, in_worker)
+
+
+def test_doctor():
+    assert "All is well" in python("-m", "qnn_ep.cli", "doctor")
