@@ -60,6 +60,8 @@ else()
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_native NO_EXTRAS ${sources})
 endif()
+# Most of the time to compile a file goes to pybind11's and the standard headers.
+set_target_properties(core _native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "\".*\"" quoted_version "${version_line}")
 target_compile_definitions(_native PRIVATE QNN_EP_VERSION=${quoted_version})

@@ -14,8 +14,11 @@ namespace qnn_ep::platform {
 
 #if defined(_WIN32)
 using PathChar = wchar_t;
+// Threads are ended before libraries are, and HTP then aborts over those of an open context.
+constexpr bool kMustFreeContextsAtExit = true;
 #else
 using PathChar = char;
+constexpr bool kMustFreeContextsAtExit = false;
 #endif
 
 std::string to_utf8(const PathChar* path);

@@ -44,4 +44,7 @@ def test_from_a_model_to_an_app(tmp_path):
     files = onnxruntime_qnn.get_library_path(), "app.onnx", "input.raw", "output.raw"
     subprocess.run([build_app(tmp_path), *files, "soc_model=57"], cwd=tmp_path, check=True)
     (expected,) = cpu_session(build_model()).run(None, {"image": image})
-    np.testing.assert_allclose(np.fromfile(tmp_path / "output.raw", "f4"), expected[0], atol=0.01)
+    error = np.fromfile(tmp_path / "output.raw", "f4") - expected[0]
+    assert (
+        20 * np.log10(np.linalg.norm(expected) / np.linalg.norm(error)) > 25
+    )  # The guide's floor.

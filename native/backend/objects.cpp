@@ -1,6 +1,7 @@
 #include "backend/objects.h"
 
 #include <limits>
+#include <set>
 #include <utility>
 
 #include "backend/shared_memory.h"
@@ -11,6 +12,20 @@ namespace qnn_ep {
 constexpr size_t kMaxEventsKept = 1 << 15;
 // The link to the NPU has broken, as it does when that restarts.
 constexpr unsigned kLinkLost = 1007, kLinkLostForGood = 1011;
+
+namespace {
+
+struct OpenContexts {
+  std::mutex mutex;
+  std::set<Context*> all;
+};
+
+OpenContexts& open_contexts() {
+  static OpenContexts& leaked = *new OpenContexts;
+  return leaked;
+}
+
+}  // namespace
 
 Backend::Backend(const QnnInterface_t& provider, std::shared_ptr<void> provider_owner,
                  QnnLog_Level_t log_level)
@@ -56,11 +71,25 @@ Context::Context(std::shared_ptr<Device> owner, const std::vector<Config>& confi
     QNN_CALL(api, contextCreateFromBinary, backend, device->handle.value, list.get(), binary.data(),
              binary.size(), &handle, nullptr);
   }
+  const std::lock_guard lock(open_contexts().mutex);
+  open_contexts().all.insert(this);
 }
 
 Context::~Context() {
+  if (platform::is_forked_child()) return;
   const auto turn = device->backend->turn();
+  {
+    const std::lock_guard lock(open_contexts().mutex);
+    open_contexts().all.erase(this);
+  }
   free();
+}
+
+void Context::free_all() noexcept {
+  const std::lock_guard lock(open_contexts().mutex);
+  for (Context* each : open_contexts().all) {
+    if (const std::unique_lock idle{each->reloading_, std::try_to_lock}) each->free();
+  }
 }
 
 void Context::free() noexcept {

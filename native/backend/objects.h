@@ -62,6 +62,8 @@ class Context {
 
   uint64_t binary_size() const;
   uint64_t write_binary(void* buffer, uint64_t size) const;
+  // For the very end of a process, when some are still open. One that is running is left alone.
+  static void free_all() noexcept;
   // Frees it, and loads it anew. Only for `on_restart` to call.
   void reload(const std::vector<Config>& configs, std::string_view binary);
 

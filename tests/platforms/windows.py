@@ -82,9 +82,10 @@ def test_a_recording_replays(model):
     with qnn_ep.record(dump):
         assert_right(qnn_ep.session(model))
     assert '"ok": true' in python("-m", "qnn_ep.cli", "replay", dump, "--json")
-    # `.ci/windows` builds its C program.
+    # `.ci/windows` builds this one's C program, which ends with the context still open.
     with qnn_ep.record(os.environ["DUMP"]):
-        assert_right(qnn_ep.session(model))
+        session = qnn_ep.session(model)
+        assert_right(session)
 
 
 @pytest.mark.parametrize("in_worker", ["1", "0"])

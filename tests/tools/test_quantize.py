@@ -19,10 +19,10 @@ def sqnr(expected, actual):
 
 def cnn(shape=None):
     m = Model(opset=13)
-    x = m.input(normal(1, 32, 24, 24), shape=shape)
+    x = m.input(normal(1, 256, 8, 8), shape=shape)
     for layer in range(3):
-        weights, name = normal(32, 32, 3, 3, seed=layer, scale=0.08), None if layer else HOSTILE
-        x = m.Relu(m.Conv(x, weights, normal(32, scale=0.1), pads=[1] * 4, name=name))
+        weights, name = normal(256, 256, 3, 3, seed=layer, scale=0.03), None if layer else HOSTILE
+        x = m.Relu(m.Conv(x, weights, normal(256, scale=0.1), pads=[1] * 4, name=name))
     return m
 
 
@@ -79,13 +79,13 @@ def test_the_command_gives_the_same_file_from_external_data(done, tmp_path):
     assert (tmp_path / "q.onnx").read_bytes() == (done[0] / "q.onnx").read_bytes()
 
 
-def test_a_higher_floor_takes_more_bits_and_sizes_stay_symbolic(done, tmp_path):
-    m = cnn(["batch", 32, 24, 24])
+def test_a_higher_floor_takes_more_bits_and_sizes_stay_symbolic(tmp_path):
+    m = cnn(["batch", 256, 8, 8])
     out = tmp_path / "q.onnx"
     result = qnn_ep.quantize(m.save(tmp_path / "m.onnx"), samples(m), out, min_sqnr=36)
-    assert result.chosen.score >= 36 > done[1].chosen.score
-    assert result.chosen.cycles > done[1].chosen.cycles
-    feed = {"x0": normal(2, 32, 24, 24)}
+    assert result.recipes[1].score < 36 <= result.chosen.score
+    assert {layer.activation_bits for layer in result.layers} != {8}
+    feed = {"x0": normal(2, 256, 8, 8)}
     session = open_session(out, offload_graph_io_quantization=False)
     assert sqnr(reference(m, feed)[0], session.run(None, feed)[0]) > 36
 
@@ -146,6 +146,14 @@ def test_a_mask_that_no_sample_uses_still_masks(tmp_path):
     assert finished.returncode == 0, finished.stdout + finished.stderr
     half_masked = {**m.feed, "x1": (np.arange(64) < 32).astype("f4").reshape(1, 1, 64)}
     assert sqnr(reference(m, half_masked)[0], cpu_session(out).run(None, half_masked)[0]) > 20
+
+
+def test_an_input_that_is_zero_in_every_sample_keeps_its_effect(tmp_path):
+    m = cnn()
+    m.Add(m.proto().graph.output[0].name, m.Neg(m.input(normal(1, 256, 8, 8, scale=0.3))))
+    feeds = [{**feed, "x1": 0 * feed["x1"]} for feed in samples(m)]
+    assert qnn_ep.quantize(m.save(tmp_path / "m.onnx"), feeds, tmp_path / "q.onnx").ok
+    assert sqnr(reference(m)[0], cpu_session(tmp_path / "q.onnx").run(None, m.feed)[0]) > 25
 
 
 @pytest.mark.parametrize(

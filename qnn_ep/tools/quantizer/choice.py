@@ -41,7 +41,7 @@ def uniform(network: Network, noises: Noises, bits: int) -> Plan:
 
 
 def _unquantizable(network: Network, noises: Noises) -> list[Layer]:
-    """Those that meet an infinity."""
+    """Those that meet a tensor with no range."""
     unbounded = (each for each in network.activations if each not in noises.activations)
     found = [layer for each in unbounded for layer in each.layers]
     return found + [x for x in network.layers if x.constants and x not in noises.constants]

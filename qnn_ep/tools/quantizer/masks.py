@@ -23,22 +23,24 @@ def soften_masks(graph: OnnxGraph, samples: Sequence[Feed]) -> dict[str, float]:
 
     The samples may have no masked key, and so their ranges do not show that.
     """
-    masks = [(x, way) for x, first in _huge_constants(graph) if (way := _way(graph, first))]
-    scores = [name for _, way in masks for name in way if _is_softmaxed(graph, name)]
+    masks = [(x, node, way) for x, node in _huge_constants(graph) if (way := _way(graph, node))]
+    scores = [name for *_, way in masks for name in way if _is_softmaxed(graph, name)]
     reach = dict.fromkeys(scores, 0.0)
     for values in runs(graph, scores, samples) if masks else ():
         for name in reach:
             unmasked = values[name][values[name] > _MASKED]
             reach[name] = max(reach[name], float(np.abs(unmasked).max(initial=0)))
-    least: dict[str, float] = {}
-    for tensor, way in masks:
+    held: dict[str, float] = {}
+    for tensor, first, way in masks:
         largest = max(reach.get(name, 0.0) for name in way)
         softened = -(2 * largest + _NEGLIGIBLE)
         array = _values(graph, tensor)
         changed = np.where(array <= _MASKED, np.float32(softened), array)
         tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
-        least |= {name: min(softened, least.get(name, 0.0)) for name in way}
-    return least
+        held |= {name: min(softened, held.get(name, 0.0)) for name in way}
+        if first.op == "Mul":  # Its other factor is 1 for a masked key.
+            held |= {name: 1.0 for name in first.reads if name != tensor.name}
+    return held
 
 
 def _values(graph: OnnxGraph, tensor: TensorProto) -> np.ndarray:

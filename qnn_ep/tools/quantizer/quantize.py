@@ -147,11 +147,11 @@ def _chip(options: Mapping[str, object]) -> chips.Chip:
 
 
 def _calibrated(graph: OnnxGraph, samples: Sequence[Feed], scratch: Path) -> QdqWriter:
-    least = soften_masks(graph, samples)
+    held = soften_masks(graph, samples)
     network = Network(graph, next(runs(graph, list(graph.producers), samples)))
     if not network.layers:
         raise InputError("the model has no float32 layer that could be quantized")
     changes = smoothed(graph, network, input_channels(graph, network, samples))
     graph = with_constants(graph, changes, scratch, "smoothed")
-    ranges = activation_ranges(graph, network, samples, least)
+    ranges = activation_ranges(graph, network, samples, held)
     return QdqWriter(graph, network, ranges, input_channels(graph, network, samples))

@@ -57,9 +57,12 @@ def input_channels(
 
 
 def activation_ranges(
-    graph: OnnxGraph, network: Network, samples: Sequence[Feed], least: Mapping[str, float]
+    graph: OnnxGraph, network: Network, samples: Sequence[Feed], held: Mapping[str, float]
 ) -> dict[Activation, dict[int, Range]]:
-    """By bits. One that is not finite has no entry. `least` has values that a tensor must hold."""
+    """By bits. `held` has values that a tensor must be able to hold.
+
+    One that is not finite has no entry, nor has one that is zero in every sample.
+    """
     names = [name for each in network.activations for name in each.names]
     seen = dict.fromkeys(network.activations, Range(0.0, 0.0))
     for number, values in enumerate(runs(graph, names, samples), 1):
@@ -76,9 +79,10 @@ def activation_ranges(
             counts[each] += np.bincount(bins, minlength=_BINS)
     ranges = {}
     for each, ends in seen.items():
-        if masked := min(least.get(name, 0.0) for name in each.names):
-            ranges[each] = dict.fromkeys((8, 16), Range(min(ends.low, masked), ends.high))
-        else:
+        if needed := [held[name] for name in each.names if name in held]:
+            whole = Range(min(ends.low, *needed), max(ends.high, *needed))
+            ranges[each] = dict.fromkeys((8, 16), whole)
+        elif any(ends):
             ranges[each] = {8: _least_error(ends, counts[each]), 16: _widened(graph, each, ends)}
     return ranges
 
