@@ -14,11 +14,11 @@ namespace qnn_ep::platform {
 
 #if defined(_WIN32)
 using PathChar = wchar_t;
-// Threads are ended before libraries are, and HTP then aborts over those of an open context.
-constexpr bool kMustFreeContextsAtExit = true;
+// Threads are ended before libraries are, and HTP then aborts over those of an open device.
+constexpr bool kMustFreeHandlesAtExit = true;
 #else
 using PathChar = char;
-constexpr bool kMustFreeContextsAtExit = false;
+constexpr bool kMustFreeHandlesAtExit = false;
 #endif
 
 std::string to_utf8(const PathChar* path);

@@ -1,7 +1,6 @@
 #include "backend/objects.h"
 
 #include <limits>
-#include <set>
 #include <utility>
 
 #include "backend/shared_memory.h"
@@ -12,20 +11,6 @@ namespace qnn_ep {
 constexpr size_t kMaxEventsKept = 1 << 15;
 // The link to the NPU has broken, as it does when that restarts.
 constexpr unsigned kLinkLost = 1007, kLinkLostForGood = 1011;
-
-namespace {
-
-struct OpenContexts {
-  std::mutex mutex;
-  std::set<Context*> all;
-};
-
-OpenContexts& open_contexts() {
-  static OpenContexts& leaked = *new OpenContexts;
-  return leaked;
-}
-
-}  // namespace
 
 Backend::Backend(const QnnInterface_t& provider, std::shared_ptr<void> provider_owner,
                  QnnLog_Level_t log_level)
@@ -71,25 +56,21 @@ Context::Context(std::shared_ptr<Device> owner, const std::vector<Config>& confi
     QNN_CALL(api, contextCreateFromBinary, backend, device->handle.value, list.get(), binary.data(),
              binary.size(), &handle, nullptr);
   }
-  const std::lock_guard lock(open_contexts().mutex);
-  open_contexts().all.insert(this);
 }
 
 Context::~Context() {
-  if (platform::is_forked_child()) return;
   const auto turn = device->backend->turn();
-  {
-    const std::lock_guard lock(open_contexts().mutex);
-    open_contexts().all.erase(this);
-  }
   free();
 }
 
-void Context::free_all() noexcept {
-  const std::lock_guard lock(open_contexts().mutex);
-  for (Context* each : open_contexts().all) {
-    if (const std::unique_lock idle{each->reloading_, std::try_to_lock}) each->free();
-  }
+void free_open_handles() noexcept {
+  bool is_running = false;
+  Registered<Context>::for_each([&](Context& context) {
+    const std::unique_lock idle(context.reloading_, std::try_to_lock);
+    if (idle) context.free();
+    is_running |= !idle;
+  });
+  if (!is_running) Registered<Device>::for_each([](Device& device) { device.handle.reset(); });
 }
 
 void Context::free() noexcept {

@@ -7,10 +7,12 @@
 #include <shared_mutex>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "backend/descriptors.h"
 #include "backend/library.h"
+#include "backend/registry.h"
 
 namespace qnn_ep {
 
@@ -19,9 +21,11 @@ class Handle {
  public:
   using Free = Qnn_ErrorHandle_t (*)(void*);
   explicit Handle(Free free) : free_(free) {}
-  ~Handle() { free_handle(free_, value); }
+  ~Handle() { reset(); }
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
+
+  void reset() noexcept { free_handle(free_, std::exchange(value, nullptr)); }
 
   void* value = nullptr;
 
@@ -49,7 +53,11 @@ struct Device {
   const std::shared_ptr<Backend> backend;
   Handle handle;
   bool uses_shared_memory = false;  // A tensor that lies in it is passed as a handle.
+  const Registered<Device> registered{this};
 };
+
+// Frees contexts and devices at the very end of a process. One that is running is left alone.
+void free_open_handles() noexcept;
 
 class Context {
  public:
@@ -62,8 +70,6 @@ class Context {
 
   uint64_t binary_size() const;
   uint64_t write_binary(void* buffer, uint64_t size) const;
-  // For the very end of a process, when some are still open. One that is running is left alone.
-  static void free_all() noexcept;
   // Frees it, and loads it anew. Only for `on_restart` to call.
   void reload(const std::vector<Config>& configs, std::string_view binary);
 
@@ -75,10 +81,12 @@ class Context {
 
  private:
   friend class Graph;
+  friend void free_open_handles() noexcept;
   void free() noexcept;
 
   std::shared_mutex reloading_;  // Runs share it.
   uint64_t loads_ = 0;
+  const Registered<Context> registered_{this};
 };
 
 struct ProfileEvent {

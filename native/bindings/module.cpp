@@ -9,7 +9,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("has_npu_file", qnn_ep::platform::has_npu_file);
   module.def("is_forked_child", qnn_ep::platform::is_forked_child);
   module.def("refuse_forked_child", qnn_ep::refuse_forked_child);
-  if (qnn_ep::platform::kMustFreeContextsAtExit) Py_AtExit(qnn_ep::Context::free_all);
+  if (qnn_ep::platform::kMustFreeHandlesAtExit) Py_AtExit(qnn_ep::free_open_handles);
   qnn_ep::bind_backend(module);
   qnn_ep::bind_run(module);
   qnn_ep::bind_weights(module);
