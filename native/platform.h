@@ -14,7 +14,7 @@ namespace qnn_ep::platform {
 
 #if defined(_WIN32)
 using PathChar = wchar_t;
-// Threads are ended before libraries are, and HTP then aborts over those of an open device.
+// Threads are ended before libraries are, and HTP then aborts over those of an open backend.
 constexpr bool kMustFreeHandlesAtExit = true;
 #else
 using PathChar = char;

@@ -70,7 +70,9 @@ void free_open_handles() noexcept {
     if (idle) context.free();
     is_running |= !idle;
   });
-  if (!is_running) Registered<Device>::for_each([](Device& device) { device.handle.reset(); });
+  if (is_running) return;
+  Registered<Device>::for_each([](Device& device) { device.handle.reset(); });
+  Registered<Backend>::for_each([](Backend& backend) { backend.handle.reset(); });
 }
 
 void Context::free() noexcept {

@@ -44,6 +44,7 @@ struct Backend {
   const QnnEp_Functions_t& api;
   Handle log, handle;
   bool takes_turns = false;  // Its graphs cannot be built, run or freed at the same time.
+  const Registered<Backend> registered{this};
 };
 
 struct Device {
@@ -56,7 +57,7 @@ struct Device {
   const Registered<Device> registered{this};
 };
 
-// Frees contexts and devices at the very end of a process. One that is running is left alone.
+// Frees contexts, devices and backends at the very end of a process, unless a graph is running.
 void free_open_handles() noexcept;
 
 class Context {

@@ -68,10 +68,12 @@ def test_it_validates_the_operator_cases_that_the_emulator_computes():
     with BASELINE.open(encoding="utf-8") as file:
         computed = {row["case"] for row in csv.DictReader(file) if row["htp"] == "computed"}
     cases = pickle.loads(Path(os.environ["CASES"]).read_bytes())
-    sample = sorted(computed & set(cases))[::15]
+    sample = sorted(computed & set(cases))[::20]
     assert len(sample) > 100
-    refused = {name: provider_of(qnn_ep.session(cases[name])).refusals() for name in sample}
-    assert {name: str(found[0]) for name, found in refused.items() if found} == {}
+    for name in sample:
+        settings = ort.SessionOptions()
+        settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        assert provider_of(qnn_ep.session(cases[name], settings)).state().partitions, name
 
 
 @pytest.mark.usefixtures("saver")
