@@ -65,7 +65,8 @@ def device(library, tmp_path):
 
 def test_the_chip_is_the_devices_own_for_the_cache_and_for_compiled_models(device):
     code = """
-        target = provider_of(check(m, cache_dir="cache", **on_device)).connection.backend.target
+        session = check(m, cache_dir="cache", **on_device)
+        target = provider_of(session).connection.backend.target
         assert (target.soc, target.is_on_device) == (int(os.environ["DEVICE_CHIP"][:2]), True)
         config = {"ep.context_enable": 1, "ep.context_file_path": f"{target.soc}.onnx"}
         open_session(m, config=config, **on_device)
