@@ -83,10 +83,11 @@ def test_the_chip_is_the_devices_own_for_the_cache_and_for_compiled_models(devic
         assert_outputs(open_session("60.onnx", **on_device), m.feed, reference(m))
 
         import onnx
+        from onnxruntime.capi import onnxruntime_pybind11_state as runtime
         def rating(file):
             (line,) = [x.value for x in onnx.load(file).metadata_props if "compatibility" in x.key]
             devices = [x for x in ort.get_ep_devices() if x.ep_name == qnn_ep.get_ep_name()]
-            return ort.get_model_compatibility_for_ep_devices(devices, line).name
+            return runtime.get_model_compatibility_for_ep_devices(devices, line).name
         assert (rating("60.onnx"), rating("57.onnx")) == ("EP_SUPPORTED_OPTIMAL", "EP_UNSUPPORTED")
         """,
         chip=X_ELITE,
