@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,7 +9,9 @@ from support import Model, command, normal, open_session, qualcomm_session, refe
 import qnn_ep
 from qnn_ep._util.reference import cpu_session
 from qnn_ep.tools.quantizer import quantize as quantizer
+from qnn_ep.tools.quantizer.judge import Estimate
 from qnn_ep.tools.quantizer.samples import read_samples
+from qnn_ep.tools.quantizer.search import Candidate, Search
 
 HOSTILE = "<b>&stem"
 
@@ -107,6 +110,16 @@ def test_where_float_is_faster_nothing_is_written(tmp_path):
         result = qnn_ep.quantize(m.save(tmp_path / "m.onnx"), samples(m), tmp_path / "q.onnx")
     assert not result.ok
     assert not (tmp_path / "q.onnx").exists()
+
+
+def test_a_form_without_the_margin_goes_before_one_that_is_slower_than_float():
+    def candidate(name, cycles, score, plan):
+        return Candidate(name, [], plan, Estimate(cycles, 0, 0), score)
+
+    original = candidate("float", 100, 50.0, None)
+    ample, close = candidate("ample", 105, 33.0, {}), candidate("close", 89, 25.3, {})
+    search = Search(SimpleNamespace(score=None), 25.0, None, [original, ample, close])
+    assert (search.best(), search.best(original)) == (ample, close)
 
 
 def test_a_score_of_the_users_sees_only_held_out_samples(tmp_path):

@@ -126,7 +126,8 @@ def quantize_file(
                 )
             search.refine(Chooser(writer.network, noises, chip), noises)
         result = describe(subject.name, search, noises, samples, target, page)
-        if result.ok and (best := search.best()):
+        if result.chosen:
+            best = next(each for each in search.candidates if each.name == result.chosen.name)
             for file in reversed(best.files):  # The model last, so that it names no missing file.
                 with atomic_write(target.with_name(file.name)) as partial:
                     shutil.copyfile(file, partial)

@@ -114,8 +114,8 @@ def describe(
         reached = closest.failure or f"the best has {closest.score:.3g}{unit}"
         verdict = f"No quantized form reaches {search.floor:g}{unit}: {reached}."
         verdict += " Use the float model." if float_will_do else ""
-    elif float_will_do and original.cost <= best.cost:
-        best, verdict = None, f"Float is faster than any form that reaches {search.floor:g}{unit}."
+    elif (best := search.best(original if float_will_do else None)) is None:
+        verdict = f"Float is faster than any form tried that reaches {search.floor:g}{unit}."
     else:
         verdict = f"{best.name} has {best.score:.3g}{unit}; the floor is {search.floor:g}."
     files = [out.with_name(file.name) for file in best.files] if best else []

@@ -109,9 +109,11 @@ class Search:
             guess = predicted + self._goal + _CLOSE_DB / 2 - score
             level = guess if not self.judge.score and low < guess < high else (low + high) / 2
 
-    def best(self) -> Candidate | None:
+    def best(self, faster_than: Candidate | None = None) -> Candidate | None:
         """The fastest with a margin; or else the most accurate, if that reaches the floor."""
         scored = {x: x.score for x in self.candidates if x.plan is not None and x.score is not None}
+        if faster_than:
+            scored = {x: score for x, score in scored.items() if x.cost < faster_than.cost}
         if ample := [each for each, score in scored.items() if score >= self._goal]:
             return min(ample, key=lambda each: each.cost)
         enough = [each for each, score in scored.items() if score >= self.floor]
