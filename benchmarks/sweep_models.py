@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnx.parser
 from onnx import numpy_helper
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize
+from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
 
 def weights(*shape: int) -> np.ndarray:
@@ -103,3 +108,52 @@ def cached_attention(queries: int = 1, rows: int = 1024) -> bytes:
 def recurrent(inputs: int) -> bytes:
     gates = {"w": weights(1, 1024, inputs), "r": weights(1, 1024, 256)}
     return model(f"float[16, 1, {inputs}] x", "y = LSTM<hidden_size=256>(x, w, r)", **gates)
+
+
+def encoder(tokens: int, width: int = 384, layers: int = 2) -> bytes:
+    """Layers as in BERT."""
+    steps: list[str] = []
+    constants: dict[str, object] = {"heads": [1, tokens, -1, 64], "merged": [1, tokens, width]}
+
+    def apply(op: str, *inputs: str) -> str:
+        steps.append(f"t{len(steps)} = {op}({', '.join(inputs)})")
+        return f"t{len(steps) - 1}"
+
+    def learned(*shape: int, around: float = 0) -> str:
+        name, random = f"w{len(constants)}", np.random.default_rng(len(constants))
+        constants[name] = around + random.standard_normal(shape, np.float32) / 16
+        return name
+
+    def linear(x: str, inputs: int = width, outputs: int = width) -> str:
+        return apply("Add", apply("MatMul", x, learned(inputs, outputs)), learned(outputs))
+
+    def normalized_sum(x: str, y: str) -> str:
+        gain, bias = learned(width, around=1), learned(width)
+        return apply("LayerNormalization", apply("Add", x, y), gain, bias)
+
+    x, by_head = "x", "Transpose<perm=[0, 2, 1, 3]>"
+    for _ in range(layers):
+        q, k, v = (apply("Reshape", linear(x), "heads") for _ in "qkv")
+        scores = apply("MatMul", apply(by_head, q), apply("Transpose<perm=[0, 2, 3, 1]>", k))
+        mixed = apply(by_head, apply("MatMul", apply("Softmax", scores), apply(by_head, v)))
+        x = normalized_sum(x, linear(apply("Reshape", mixed, "merged")))
+        x = normalized_sum(x, linear(apply("Gelu", linear(x, outputs=4 * width)), 4 * width))
+    body = "\n".join([*steps, f"y = Identity({x})"])
+    return model(f"float[1, {tokens}, {width}] x", body, **constants)
+
+
+def quantized_encoder(tokens: int, width: int = 256, *, bits: int) -> bytes:
+    """By ONNX Runtime's recipe for QNN, with 8-bit weights, on one random input."""
+    proto = onnx.shape_inference.infer_shapes(onnx.load_from_string(encoder(tokens, width)))
+    samples = iter([{"x": weights(1, tokens, width) * 16}])
+
+    class Reader(CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(samples, None)
+
+    activations = QuantType.QUInt16 if bits == 16 else QuantType.QUInt8
+    with tempfile.TemporaryDirectory() as folder:
+        source, result = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
+        onnx.save(proto, source)
+        quantize(source, result, get_qnn_qdq_config(source, Reader(), activation_type=activations))
+        return result.read_bytes()

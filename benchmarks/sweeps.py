@@ -35,6 +35,22 @@ SWEEPS = {
     "tile_rows": Sweep(
         "optimize.rows._LEAST_ROWS", 2, HUGE, models.wide_signal, "steps", (20, 28, 36, 68, 260)
     ),
+    "16_bit_norms": Sweep(
+        "optimize.rows._NORM_ELEMENTS", 0, HUGE, partial(models.quantized_encoder, bits=16),
+        "tokens of 256", (16, 24, 32, 50, 64, 128, 512),
+    ),
+    "8_bit_norms": Sweep(
+        "optimize.rows._NORM_ROWS", 2, HUGE, partial(models.quantized_encoder, bits=8),
+        "tokens of 256", (8, 16, 32, 64, 128, 512),
+    ),
+    "longer_float": Sweep(
+        "optimize.effort._FLOAT_BOUND", HUGE, 0, models.encoder, "tokens of 384",
+        (16, 32, 64, 128, 256, 512),
+    ),
+    "longer_quantized": Sweep(
+        "optimize.effort._QUANTIZED_BOUND", HUGE, 0,
+        partial(models.quantized_encoder, width=768, bits=8), "tokens of 768", (8, 32, 64, 128),
+    ),
     "split_heads": Sweep(
         "optimize.attention._TOKENS", range(HUGE), (), models.attention, "tokens",
         (16, 32, 64, 128, 512, 1024, 2048),

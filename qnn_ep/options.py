@@ -178,8 +178,8 @@ class Options:
     htp_graph_finalization_optimization_mode: int = option(
         choice("0", "1", "2", "3", result=int),
         0,
-        "From 1 to 3, HTP's compiler works longer. 0 is its default in float, and 3 for quantized "
-        "graphs unless `rewrites=-longer_finalize`.",
+        "From 1 to 3, HTP's compiler works longer. 0 leaves it to the optimization "
+        "`longer_finalize`, which chooses 3 for most graphs.",
     )
     qnn_context_priority: str = option(
         choice(*CONTEXT_PRIORITIES),

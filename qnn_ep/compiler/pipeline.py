@@ -145,6 +145,7 @@ OPTIMIZATIONS = (
     attention.wide_softmax,  # It goes by the shape of one head.
     rows.merge_batches,  # Into the sequences that `tile_rows` takes.
     rows.tile_rows,  # It goes by the shape of one head, too.
+    rows.tile_norms,  # On those that are not folded yet.
     half_weights,  # So late that no other has to see through its casts.
     longer_finalize,
 )

@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn_ep.compiler.optimize.views import View
 from qnn_ep.compiler.rewriter import Rewriter
-from qnn_ep.compiler.rule import graph_pass
+from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, graph_pass, rule
 from qnn_ep.compiler.toolkit import Op
 from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_HEIGHT
@@ -18,6 +18,8 @@ from qnn_ep.ir.tensor import Shape, Tensor
 
 # On fewer rows, or fewer input times output channels, the cycle estimate shows no gain.
 _LEAST_ROWS, _WIDE_KERNEL = 33, 128 * 128
+# Nor around a norm of fewer rows or channels, or in 16 bits of fewer elements.
+_NORM_ROWS, _NORM_CHANNELS, _NORM_ELEMENTS = 16, 128, 6144
 _FASTER_FLAT = (Op.Quantize, Op.Dequantize)
 _ON_LAST_AXIS = (
     Op.Softmax, Op.LogSoftmax, Op.BoundedLogSoftmax, Op.LayerNorm, Op.RmsNorm, Op.Concat, Op.Split,
@@ -26,12 +28,26 @@ _ON_LAST_AXIS = (
 
 @graph_pass(
     tuned=True,
-    condition="From 33 rows. Around a head of attention, if 8 does not divide the rows; around a "
-    "1-D convolution from 128 by 128 channels, also if it is strided or 8-bit.",
+    condition="From 33 rows: around a head of attention, if 8 does not divide the rows, and "
+    "around a 1-D convolution from 128 by 128 channels, also if it is strided or 8-bit. From 16 "
+    "rows: around a 16-bit LayerNorm of 128 channels and 6,144 elements or more.",
 )
 def tile_rows(graph: Graph, rewriter: Rewriter) -> Graph:
     """Folds a sequence into 8 stretches, one above the other, to fill HTP's tiles."""
     return _Rows(graph, rewriter).run()
+
+
+@rule(
+    Op.LayerNorm, stage=OPTIMIZE, tuned=True,
+    condition="From 16 rows, which 8 divides, and 128 channels.",
+)  # fmt: skip
+def tile_norms(b: Editor, node: Node) -> Outputs:
+    """Folds the rows of an 8-bit LayerNorm alone, since its neighbours are faster as they are."""
+    x, y = node.inputs[0], node.output
+    if not _is_wide_norm(node, bits=8) or _rows(x) % TILE_HEIGHT:
+        return None
+    inputs = [b.reshape(x, _tiled(x)), *node.inputs[1:]]
+    return b.reshape(b.remake(node, inputs, y.like(_tiled(y)), axes=(3,)), y.shape)
 
 
 @graph_pass(
@@ -49,16 +65,26 @@ def _rows(x: Tensor) -> int:
 
 def _is_sequence(x: Tensor) -> bool:
     is_real = x.is_float or (x.encoding is not None and x.encoding.axis is None)
-    return is_real and x.rank > 1 and x.shape[-2] == _rows(x) >= _LEAST_ROWS
+    return is_real and x.rank > 1 and x.shape[-2] == _rows(x) >= min(_LEAST_ROWS, _NORM_ROWS)
 
 
 def _tiled(x: Tensor) -> Shape:
     return 1, TILE_HEIGHT, -(-_rows(x) // TILE_HEIGHT), x.shape[-1]
 
 
+def _is_wide_norm(node: Node, bits: int) -> bool:
+    x = node.inputs[0]
+    if node.op is not Op.LayerNorm or not x.encoding or x.dtype.itemsize * 8 != bits:
+        return False
+    is_by_row = _is_sequence(x) and node.params["axes"] == (x.rank - 1,)
+    return is_by_row and _rows(x) >= _NORM_ROWS and x.shape[-1] >= _NORM_CHANNELS
+
+
 def _is_slow_convolution(node: Node) -> bool:
     """HTP folds a 1-D convolution by itself only if the length suits it."""
     if node.op is not Op.Conv2d or not _is_sequence(node.inputs[0]):
+        return False
+    if _rows(node.output) < _LEAST_ROWS:
         return False
     x, (height, taps, channels, filters) = node.inputs[0], node.inputs[1].shape
     if height > 1 or any(node.params["pad_amount"][0]) or channels * filters < _WIDE_KERNEL:
@@ -72,14 +98,13 @@ def _is_slow_convolution(node: Node) -> bool:
 class _Rows(View):
     """[rows, channels] as [1, 8, rows / 8, channels]. Rows that pad the end affect no other."""
 
-    def __init__(self, graph: Graph, rewriter: Rewriter) -> None:
-        super().__init__(graph, rewriter)
-        self._keys = {node.inputs[1] for node in graph.nodes if node.op is Op.MatMul}
-
     def is_seed(self, node: Node) -> bool:
         if node.op is Op.MatMul:  # HTP folds the rows by itself if 8 divides them.
             is_head = node.params.get("transpose_in1") and not node.inputs[1].is_constant
-            return bool(is_head) and _rows(node.output) % TILE_HEIGHT != 0
+            rows = _rows(node.output)
+            return bool(is_head) and rows >= _LEAST_ROWS and rows % TILE_HEIGHT != 0
+        if _is_wide_norm(node, bits=16):
+            return node.output.size >= _NORM_ELEMENTS
         return _is_slow_convolution(node)
 
     def kind(self, node: Node) -> int | None:
@@ -93,8 +118,6 @@ class _Rows(View):
             fits = False
         elif op is Op.Conv2d:
             fits = _is_slow_convolution(node)
-        elif op is Op.Split and y in self._keys:
-            fits = False  # Keys and values leave the view once, and not head by head.
         elif op is Op.Reshape:
             fits = is_move(node) and _rows(x) == rows
         elif op is Op.FullyConnected:
@@ -133,16 +156,35 @@ class _Rows(View):
 
     def _overlapping(self, node: Node) -> Tensor:
         """A convolution's input as 8 stretches, each with all that its outputs read."""
-        b, x = self.b, self.real(node.inputs[0])
+        x = node.inputs[0]
         stride, before = node.params["stride"][1], node.params["pad_amount"][1][0]
         reach = (node.inputs[1].shape[1] - 1) * node.params.get("dilation", (1, 1))[1] + 1
         step = _tiled(node.output)[2] * stride
         span = step - stride + reach
-        after = max(0, (TILE_HEIGHT - 1) * step + span - before - x.shape[2])
-        padded = b.pad(x, 2, before, after)
+        end = (_rows(node.output) - 1) * stride + reach - before
+        # The rows that fill up the last stretch hold anything, so they cannot serve as padding.
+        reads_filling = end > _rows(x) and _rows(x) % TILE_HEIGHT != 0
+        margins = before, span - step - before
+        is_aligned = _tiled(x)[2] == step and all(0 <= margin <= step for margin in margins)
+        if x in self.pending and is_aligned and not reads_filling:
+            return self._with_margins(self.stand_in(x), *margins)
+        b, after = self.b, max(0, (TILE_HEIGHT - 1) * step + span - before - x.shape[2])
+        padded = b.pad(self.real(x), 2, before, after)
         return b.concat(
             [b.slice(padded, 2, i * step, i * step + span) for i in range(TILE_HEIGHT)], 1
         )
+
+    def _with_margins(self, stretches: Tensor, before: int, after: int) -> Tensor:
+        """Each stretch with the end of the one above it, and the start of the one below."""
+        b, parts = self.edge, [stretches]
+        # Each Pad comes before its slice, since next to the Concat it would need a barrier.
+        if before:
+            ends = b.pad(b.slice(stretches, 2, -before, None), 1, 1, 0)
+            parts.insert(0, b.slice(ends, 1, 0, -1))
+        if after:
+            starts = b.pad(b.slice(stretches, 2, 0, after), 1, 0, 1)
+            parts.append(b.slice(starts, 1, 1, None))
+        return b.concat(parts, 2)
 
     def enter(self, x: Tensor) -> Tensor:
         shape, missing = _tiled(x), -_rows(x) % TILE_HEIGHT
