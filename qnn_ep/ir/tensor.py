@@ -57,12 +57,17 @@ class Encoding:
         scales, zero_points = self.broadcast(real.ndim)
         limits = np.iinfo(dtype)
         with np.errstate(over="ignore"):
-            steps = np.rint(real / scales) + zero_points
-        return np.asarray(np.clip(steps, limits.min, limits.max), dtype)
+            steps = np.asarray(real / scales)
+        # In place, since fresh arrays of a weight's size take most of the time.
+        np.rint(steps, out=steps)
+        steps += zero_points
+        return np.clip(steps, limits.min, limits.max, out=steps).astype(dtype)
 
     def dequantize(self, stored: Array) -> Array:
         scales, zero_points = self.broadcast(stored.ndim)
-        return np.asarray((stored.astype(np.float32) - zero_points) * scales, np.float32)
+        values = np.asarray(np.subtract(stored, zero_points, dtype=np.float32))
+        values *= scales
+        return values
 
     def broadcast(self, rank: int) -> tuple[Array, Array]:
         """The scales and zero points, shaped to go with a tensor of this rank."""

@@ -16,7 +16,9 @@ def test_a_quantized_graph_is_finalized_for_longer():
 
 
 def test_a_short_float_graph_is_not():
-    check_optimization(attention(), "longer_finalize", fires=False)
+    m = Net()
+    m.Relu(m.linear(m.fed(32, 64), 64, 64))
+    check_optimization(m, "longer_finalize", fires=False)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +26,7 @@ def test_a_short_float_graph_is_not():
     [
         (FLOAT, 8, 64, 3),
         (FLOAT, 8, 512, 0),
-        (FLOAT, 512, 512, 3),
+        (FLOAT, 256, 512, 3),
         (U8, 8, 512, 0),
         (U8, 128, 512, 3),
     ],
@@ -33,7 +35,7 @@ def test_nor_is_one_that_waits_for_its_weights(kind, rows, width, mode):
     m = Net(kind)
     x = m.fed(rows, width)
     for _ in range(8):
-        x = m.linear(x, width, width)
+        x = m.held(m.Gelu(m.linear(x, width, width)))
     with keeping_graphs() as kept:
         open_session(m)
     assert [graph.optimization_mode for graph in kept.values()] == [mode]
