@@ -10,6 +10,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from compare import SOCS, Failed, measure, table, write_between_marks
 from measure import OURS, QUALCOMMS
@@ -19,7 +20,12 @@ LEAST_DB, MOST_LOSS_DB = 25, 6  # For a float model, and for a quantized one.
 LEAST_RATIO = 0.1  # So that one pathological graph of theirs does not carry a mean.
 
 
-def ratios(model: Path) -> dict[int, float]:
+class Comparison(NamedTuple):
+    ratio: float
+    more_uncosted: bool  # Our estimate leaves out more ops, and so flatters us.
+
+
+def compare(model: Path) -> dict[int, Comparison]:
     """By chip. Empty if the model does not count."""
     try:
         theirs = measure("accuracy", QUALCOMMS, model)
@@ -34,7 +40,13 @@ def ratios(model: Path) -> dict[int, float]:
     except Failed:
         return {}
     ours = {soc: measure("cycles", OURS, model, f"soc_model={soc}") for soc in SOCS}
-    return {soc: max(ours[soc]["cycles"] / costs[soc]["cycles"], LEAST_RATIO) for soc in SOCS}
+    return {
+        soc: Comparison(
+            max(ours[soc]["cycles"] / costs[soc]["cycles"], LEAST_RATIO),
+            ours[soc]["uncosted"] > costs[soc]["uncosted"],
+        )
+        for soc in SOCS
+    }
 
 
 def format_of(model: Path) -> str:
@@ -50,18 +62,22 @@ def main() -> None:
     if not models:
         parser.error(f"'{args.folder}' has no models")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = dict(zip(models, pool.map(ratios, models), strict=True))
+        found = dict(zip(models, pool.map(compare, models), strict=True))
     rows = []
     for name in FORMATS:
         counted = {m.stem: by_soc for m, by_soc in found.items() if by_soc and format_of(m) == name}
         cells = [name, str(len(counted))]
         for soc in SOCS if counted else ():
-            worst, model = max((by_soc[soc], stem) for stem, by_soc in counted.items())
-            mean = geometric_mean(by_soc[soc] for by_soc in counted.values())
+            worst, model = max((by_soc[soc].ratio, stem) for stem, by_soc in counted.items())
+            mean = geometric_mean(by_soc[soc].ratio for by_soc in counted.values())
             cells += [f"{mean:.2f}", f"{worst:.2f}, {model}"]
         rows.append(cells)
     titles = (title for soc in SOCS for title in (f"SoC {soc}", "The worst"))
     text = table(("Format", "Models", *titles), rows)
+    flattered = [
+        m.stem for m, by_soc in found.items() if any(c.more_uncosted for c in by_soc.values())
+    ]
+    text += f"\nModels with more uncosted ops than Qualcomm's: {', '.join(flattered) or 'none'}.\n"
     print(text)
     if args.write:
         write_between_marks(args.write, "zoo", text)

@@ -4,7 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
+from support.model import Model, normal
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 FAULTY_GRAPH = 1076  # Of seed 1. It has a fault that `reshaped_line` works around.
@@ -29,6 +31,16 @@ def test_the_fuzzer_finds_and_shrinks_a_fault_that_the_check_would_repair(tmp_pa
     assert (found.returncode, "1 wrong" in found.stdout) == (1, True), found.stdout + found.stderr
     (case,) = tmp_path.glob("*/model.onnx")
     assert len(onnx.load(case).graph.node) <= 3
+
+
+def test_decoding_counts_the_graphs_and_compares_the_tokens(tmp_path):
+    m = Model()
+    m.input(np.zeros((1, 1), "i8"), "input_ids", [1, "tokens"])
+    scores = m.MatMul(m.Gather(normal(50, 64), "input_ids"), normal(64, 50), outputs=["logits"])
+    m.output(scores)
+    done = run("decode.py", m.save(tmp_path / "m.onnx"), 3, 4, "--steps", 2)
+    assert done.returncode == 0, done.stderr
+    assert ("2 graphs" in done.stdout, "other tokens: 0" in done.stdout) == (True, True)
 
 
 def test_a_sweep_shows_where_a_form_stops_winning():

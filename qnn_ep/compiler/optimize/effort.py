@@ -24,7 +24,7 @@ _LEAST_FLOAT_OPS = 16  # With fewer, there is little to put in a better order.
     "quantized).",
 )
 def longer_finalize(graph: Graph, rewriter: Rewriter) -> Graph:
-    """Finalizes in optimization mode 3, which takes a tenth more time, or with float blocks twice."""
+    """Finalizes in optimization mode 3, which takes a tenth longer (twice with float blocks)."""
     products = [node for node in graph.nodes if node.op in CONTRACTIONS]
     is_quantized = 2 * sum(bool(node.output.encoding) for node in products) > len(products)
     if not is_quantized and len(graph.nodes) < _LEAST_FLOAT_OPS:
