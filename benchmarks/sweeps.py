@@ -20,6 +20,7 @@ from isolated import Died, run_isolated
 SOCS = 52, 72
 TIMEOUT_SECONDS = 120
 HUGE = 1 << 40
+OPTIONS = {"profiling_level": "basic", "worker_process": 0, "offload_graph_io_quantization": 0}
 
 
 class Sweep(NamedTuple):
@@ -37,7 +38,7 @@ SWEEPS = {
     ),
     "16_bit_norms": Sweep(
         "optimize.rows._NORM_ELEMENTS", 0, HUGE, partial(models.quantized_encoder, bits=16),
-        "tokens of 256", (16, 24, 32, 50, 64, 128, 512),
+        "tokens of 256", (16, 24, 32, 64, 128, 512),
     ),
     "8_bit_norms": Sweep(
         "optimize.rows._NORM_ROWS", 2, HUGE, partial(models.quantized_encoder, bits=8),
@@ -112,7 +113,7 @@ def ratio(job: tuple[str, int, int]) -> float:
     usual = getattr(module, constant)
     for value in (sweep.always, sweep.never):
         setattr(module, constant, value)
-        session = qnn_ep.session(model, soc_model=soc, profiling_level="basic", worker_process=0)
+        session = qnn_ep.session(model, soc_model=soc, **OPTIONS)
         events = provider_of(session).take_events()
         cycles.append(sum(event.value for event in events if event.type == ESTIMATED_CYCLES))
     setattr(module, constant, usual)

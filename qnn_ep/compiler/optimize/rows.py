@@ -30,7 +30,7 @@ _ON_LAST_AXIS = (
     tuned=True,
     condition="From 33 rows: around a head of attention, if 8 does not divide the rows, and "
     "around a 1-D convolution from 128 by 128 channels, also if it is strided or 8-bit. From 16 "
-    "rows: around a 16-bit LayerNorm of 128 channels and 6,144 elements or more.",
+    "rows, which 8 divides: around a 16-bit LayerNorm of 128 channels and 6,144 elements or more.",
 )
 def tile_rows(graph: Graph, rewriter: Rewriter) -> Graph:
     """Folds a sequence into 8 stretches, one above the other, to fill HTP's tiles."""
@@ -44,7 +44,7 @@ def tile_rows(graph: Graph, rewriter: Rewriter) -> Graph:
 def tile_norms(b: Editor, node: Node) -> Outputs:
     """Folds the rows of an 8-bit LayerNorm alone, since its neighbours are faster as they are."""
     x, y = node.inputs[0], node.output
-    if not _is_wide_norm(node, bits=8) or _rows(x) % TILE_HEIGHT:
+    if not _is_wide_norm(node, bits=8):
         return None
     inputs = [b.reshape(x, _tiled(x)), *node.inputs[1:]]
     return b.reshape(b.remake(node, inputs, y.like(_tiled(y)), axes=(3,)), y.shape)
@@ -73,11 +73,13 @@ def _tiled(x: Tensor) -> Shape:
 
 
 def _is_wide_norm(node: Node, bits: int) -> bool:
+    """Padding its rows to a multiple of 8 would cost more than folding them gains."""
     x = node.inputs[0]
     if node.op is not Op.LayerNorm or not x.encoding or x.dtype.itemsize * 8 != bits:
         return False
     is_by_row = _is_sequence(x) and node.params["axes"] == (x.rank - 1,)
-    return is_by_row and _rows(x) >= _NORM_ROWS and x.shape[-1] >= _NORM_CHANNELS
+    is_large = _rows(x) >= _NORM_ROWS and x.shape[-1] >= _NORM_CHANNELS
+    return is_by_row and is_large and _rows(x) % TILE_HEIGHT == 0
 
 
 def _is_slow_convolution(node: Node) -> bool:

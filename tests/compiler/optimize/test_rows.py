@@ -14,7 +14,7 @@ def normalized_layers(kind, rows, width):
     return m
 
 
-@pytest.mark.parametrize(("rows", "width"), [(16, 384), (21, 384), (32, 256), (100, 768)])
+@pytest.mark.parametrize(("rows", "width"), [(16, 384), (32, 256), (104, 768)])
 def test_rows_are_tiled_around_a_16_bit_norm(rows, width):
     on, _ = check_optimization(normalized_layers(U16, rows, width), "tile_rows")
     assert "FullyConnected" not in on
@@ -27,7 +27,8 @@ def test_an_8_bit_norm_is_tiled_alone(rows, width):
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows", "width"), [(FLOAT, 32, 384), (U16, 8, 768), (U16, 128, 64), (U8, 30, 384)]
+    ("kind", "rows", "width"),
+    [(FLOAT, 32, 384), (U16, 8, 768), (U16, 128, 64), (U16, 50, 384), (U8, 30, 384)],
 )
 @pytest.mark.parametrize("name", ["tile_rows", "tile_norms"])
 def test_other_norms_stay_as_they_are(kind, rows, width, name):
