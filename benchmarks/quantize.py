@@ -94,7 +94,7 @@ def main() -> None:
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     text = table(HEADERS, rows)
     if ratios := [float(cells[5]) for cells in rows if cells[5]]:
-        text += f"\nThe geometric mean of the cycles is {geometric_mean(ratios):.2f} of float's."
+        text += f"\nThe geometric mean of the cycles is {geometric_mean(ratios):.2f} of float's.\n"
     print(text)
     if args.write:
         write_between_marks(args.write, "quantized", text)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support.checks import open_session
 from support.optimizations import FLOAT, U8, Net, check_optimization
@@ -9,6 +10,12 @@ def attention(kind="float"):
     m = Net(kind)
     m.attention(m.fed(1, 32, 384), 32, 12, 32)
     return m
+
+
+def modes(model, **options):
+    with keeping_graphs() as kept:
+        open_session(model, **options)
+    return [graph.optimization_mode for graph in kept.values()]
 
 
 def test_a_quantized_graph_is_finalized_for_longer():
@@ -31,11 +38,21 @@ def test_a_short_float_graph_is_not():
         (U8, 128, 512, 3),
     ],
 )
-def test_nor_is_one_that_waits_for_its_weights(kind, rows, width, mode):
+def test_only_a_graph_that_waits_for_its_weights_keeps_the_default_mode(kind, rows, width, mode):
     m = Net(kind)
     x = m.fed(rows, width)
     for _ in range(8):
         x = m.held(m.Gelu(m.linear(x, width, width)))
-    with keeping_graphs() as kept:
-        open_session(m)
-    assert [graph.optimization_mode for graph in kept.values()] == [mode]
+    assert modes(m) == [mode]
+
+
+def test_weights_in_blocks_are_work_and_not_waiting():
+    m, random = Net(), np.random.default_rng(0)
+    x = m.fed(8, 512)
+    for _ in range(8):
+        steps = random.integers(0, 256, (512, 16, 16), np.uint8)
+        scales = random.uniform(0.005, 0.02, 512 * 16).astype("f4")
+        sizes = {"K": 512, "N": 512, "bits": 4, "block_size": 32}
+        x = m.Gelu(m.MatMulNBits(x, steps, scales, domain="com.microsoft", **sizes))
+    assert modes(m) == [3]
+    assert modes(m, rewrites="-low_bit_weights") == [0]
