@@ -27,7 +27,7 @@ from isolated import Died, run_isolated
 import qnn_ep
 from qnn_ep._util.search import Budget, minimize
 from qnn_ep.api import provider_of
-from qnn_ep.provider.bucketing import LEAK
+from qnn_ep.provider.run.buckets import LEAK
 
 Values = dict[str, np.ndarray]
 FAILURES = ("wrong", "leak", "error", "died")

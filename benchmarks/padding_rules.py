@@ -22,9 +22,9 @@ from isolated import Died, run_isolated
 from operator_cases import Case, all_cases, difference
 
 import qnn_ep
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of
-from qnn_ep.provider.bucketing import LEAK
+from qnn_ep.ir.source.cpu import cpu_session
+from qnn_ep.provider.run.buckets import LEAK
 
 _TIMEOUT_SECONDS = 120
 _MORE = 0, 3, 8, 1, 6, 2

@@ -17,8 +17,8 @@ from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, Error, InputError,
 if TYPE_CHECKING:
     import onnxruntime as ort
 
-    from qnn_ep.provider.outline import Outline
     from qnn_ep.provider.session import Session
+    from qnn_ep.provider.store.outline import Outline
 
 _REFUSALS_SHOWN = 5
 _registration_lock = threading.Lock()
@@ -77,7 +77,7 @@ def session(
 
 def _open_file(path: str, options: Mapping[str, str]) -> ort.InferenceSession:
     """By its outline, if the cache has one."""
-    from qnn_ep.provider.outline import OutlineFile
+    from qnn_ep.provider.store.outline import OutlineFile
 
     kept = None
     with suppress(Error):  # Opening the model will say what is wrong.

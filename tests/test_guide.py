@@ -12,8 +12,8 @@ import onnxruntime_qnn
 import pytest
 from support import command, normal
 
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.cli.demo import build_model
+from qnn_ep.ir.source.cpu import cpu_session
 
 ROOT = Path(__file__).parents[1]
 

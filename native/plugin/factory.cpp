@@ -87,7 +87,7 @@ OrtEpFactory make_factory() {
                                                       OrtCompiledModelCompatibility* verdict) {
     return guarded([&] {
       *verdict = with_python([&] {
-        const auto rate = py::module_::import("qnn_ep.provider.compatibility").attr("rate_here");
+        const auto rate = py::module_::import("qnn_ep.provider.context.compatibility").attr("rate_here");
         return static_cast<OrtCompiledModelCompatibility>(rate(decode(info)).cast<int>());
       });
     });

@@ -74,9 +74,9 @@ def _run(args: argparse.Namespace, out: Output) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
-        from qnn_ep._util.reference import is_from_onnxruntime
+        from qnn_ep.ir.source.cpu import ORT_ERRORS
 
-        if not isinstance(error, Error | OSError) and not is_from_onnxruntime(error):
+        if not isinstance(error, Error | OSError) and not isinstance(error, ORT_ERRORS):
             raise  # A bug, which deserves its traceback.
         out.result({"ok": False, "error": _say("error", error)})
         return BAD_INPUT if isinstance(error, InputError | OSError) else FAILED

@@ -10,10 +10,10 @@ import numpy as np
 
 import qnn_ep
 from qnn_ep._util.files import atomic_write
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
 from qnn_ep.cli.run import describe_placement, print_placement
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.saver.replay import replay
 from qnn_ep.tools import trial
 from qnn_ep.tools.inputs import draw_inputs, input_specs

@@ -9,11 +9,11 @@ from dataclasses import asdict
 
 import qnn_ep
 from qnn_ep._util.files import refuse_overwriting
-from qnn_ep._util.reference import cpu_session
 from qnn_ep._util.text import count
 from qnn_ep.api import provider_of
 from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.tools import trial
 from qnn_ep.tools.array_files import load_arrays, save_arrays
 from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs, sizes_option

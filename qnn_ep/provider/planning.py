@@ -20,8 +20,8 @@ from qnn_ep.provider.connection import Connection
 if TYPE_CHECKING:
     from qnn_ep.compiler.partition.grouping import Settings
     from qnn_ep.compiler.partition.planner import Planner
-    from qnn_ep.provider.context_reader import ContextReader
-    from qnn_ep.provider.outline import Outline
+    from qnn_ep.provider.context.reader import ContextReader
+    from qnn_ep.provider.store.outline import Outline
 
 _NAMES_SHOWN = 8
 
@@ -46,7 +46,7 @@ class Planning:
         return plan
 
     def plan_outlined(self, outline: Outline) -> Plan:
-        from qnn_ep.provider.cache import Cache
+        from qnn_ep.provider.store.cache import Cache
 
         cache = Cache(outline.entry.parent, self._backend, self._user_builders)
         plan = cache.stored(outline.entry, outline.graph)
@@ -90,14 +90,14 @@ class Planning:
 
     @cached_property
     def _reader(self) -> ContextReader:
-        from qnn_ep.provider.context_reader import ContextReader
+        from qnn_ep.provider.context.reader import ContextReader
 
         config = self._config
         return ContextReader(self._backend, config.context_path, shares=config.shares_contexts)
 
     def _load(self, graph: SourceGraph) -> Plan | None:
         """A compiled model's placement was decided when it was compiled."""
-        from qnn_ep.provider.context_reader import context_nodes
+        from qnn_ep.provider.context.reader import context_nodes
 
         if not (nodes := context_nodes(graph)):
             return None
@@ -118,7 +118,7 @@ class Planning:
         observed |= self.connection.is_recorded or self._config.writes_context
         if not options.cache_dir or observed:
             return make()
-        from qnn_ep.provider.cache import Cache
+        from qnn_ep.provider.store.cache import Cache
 
         context = purpose, self.allows_cpu, sorted(self._failed)
         return Cache(options.cache_dir, self._backend, self._user_builders).plan(
@@ -155,6 +155,6 @@ def _warn_of_other_forms(plan: Plan) -> None:
 
 
 def _dump_failed_build(connection: Connection, graph: Graph, label: str) -> None:
-    from qnn_ep.provider.fault_folder import dump_failed_build
+    from qnn_ep.provider.check.fault_folder import dump_failed_build
 
     dump_failed_build(connection, graph, label)

@@ -17,22 +17,25 @@ from qnn_ep.backend.power import Power
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal
 from qnn_ep.compiler.partition.remedies import Repair, warn_of_unmatched
 from qnn_ep.errors import InputError, QnnWarning
-from qnn_ep.ir.source import SourceGraph, SourceNode, Value, read_graph
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value
+from qnn_ep.ir.source.reading import read_graph
 from qnn_ep.options import Options, parse_options, parse_value
-from qnn_ep.provider import compatibility, events, run_options
+from qnn_ep.provider import events
+from qnn_ep.provider.check.overflow import may_overflow
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
-from qnn_ep.provider.dynamic_node import DynamicNode
-from qnn_ep.provider.fused_node import FusedNode, Status
-from qnn_ep.provider.overflow import may_overflow
-from qnn_ep.provider.placement import least_status, where_it_runs
+from qnn_ep.provider.context import compatibility
 from qnn_ep.provider.planning import Planning
-from qnn_ep.provider.weights import spilled_constants
+from qnn_ep.provider.run import run_options
+from qnn_ep.provider.run.dynamic_node import DynamicNode
+from qnn_ep.provider.run.node import FusedNode, Status
+from qnn_ep.provider.run.placement import least_status, where_it_runs
+from qnn_ep.provider.store.weights import spilled_constants
 from qnn_ep.saver import recording
 
 if TYPE_CHECKING:
-    from qnn_ep.provider.context_writer import ContextNode, ContextWriter
-    from qnn_ep.provider.outline import Outline
+    from qnn_ep.provider.context.writer import ContextNode, ContextWriter
+    from qnn_ep.provider.store.outline import Outline
 
 _ids = itertools.count(1)
 
@@ -78,7 +81,7 @@ class Session:
         recording.on_change.append(self._follow_recording)
 
     def _context_writer(self) -> ContextWriter:
-        from qnn_ep.provider.context_writer import ContextWriter
+        from qnn_ep.provider.context.writer import ContextWriter
 
         if not self.connection.computes:
             raise InputError("a Saver that computes nothing has no context binary to write")

@@ -17,7 +17,7 @@ from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.session import Session
 
 if TYPE_CHECKING:
-    from qnn_ep.provider.outline import Outline
+    from qnn_ep.provider.store.outline import Outline
 
 
 @dataclass

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.api import provider_of
 from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.partition.plan import RefusedAt
 from qnn_ep.compiler.partition.remedies import Repair, as_entry
 from qnn_ep.errors import BackendError, InputError, QnnWarning
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.ir.tensor import HALF_MAX, Array
 from qnn_ep.options import parse_options
@@ -156,9 +156,7 @@ class Bench:
             switch = dict(zip(switch_names(piece.tensor), (np.array(True), result), strict=True))
             try:
                 effects[piece] = self.worst(timed_run(session, feed | switch)[0])
-            except Exception as error:
-                if not is_from_onnxruntime(error):
-                    raise
+            except ORT_ERRORS:
                 effects[piece] = -math.inf  # The result is a bad index or size for a later node.
         return effects
 

@@ -14,32 +14,31 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.compiler.padding.layouts import Bucket
-from qnn_ep.compiler.padding.observation import host_values, needed_for, observe
+from qnn_ep.compiler.padding.observation import host_values, observe
 from qnn_ep.compiler.padding.standalone import standalone
 from qnn_ep.compiler.padding.symbols import Symbols
 from qnn_ep.compiler.padding.walk import Unpaddable, pad_graph
-from qnn_ep.compiler.partition.on_cpu import CpuGraph
 from qnn_ep.errors import BackendError, InputError, Unsupported
-from qnn_ep.ir import messages
-from qnn_ep.ir.source import DTYPES, PACKED, SourceGraph, SourceNode, Value, array_value
+from qnn_ep.ir.source import DTYPES, PACKED, SourceGraph, SourceNode, Value, array_value, messages
+from qnn_ep.ir.source.cpu import ORT_ERRORS, CpuGraph
+from qnn_ep.ir.source.kinds import PRODUCTS
+from qnn_ep.ir.source.slicing import needed_for
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.bucketing import require_no_leak
+from qnn_ep.provider.run.buckets import require_no_leak
 from qnn_ep.tools.onnx_graph import OnnxGraph, OnnxNode
 
 # The operators that make a size of data, with the axis that has it.
 _SIZED_BY_DATA = {"NonMaxSuppression": 0, "NonZero": 1, "Range": 0}
 _OBSERVED_SIZES = 23, 37, 53  # Primes, so that sizes look alike only if they are related.
 MOST_BOUND = 4096  # The host's part is worked out for every size up to the bound.
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def sizing_node(graph: OnnxGraph) -> OnnxNode | None:
     """The last node that makes a size of data, and has a layer of the model after it."""
     for node in reversed(graph.nodes):
         is_of_data = node.op in _SIZED_BY_DATA and not graph.static.issuperset(node.outputs)
-        if is_of_data and any(each.op in _PRODUCTS for each in _after(graph, node)):
+        if is_of_data and any(each.op in PRODUCTS for each in _after(graph, node)):
             return node
     return None
 
@@ -54,7 +53,7 @@ def bounded(graph: OnnxGraph, bound: int, feed: Mapping[str, Array]) -> onnx.Mod
     tail = _after(graph, root)
     tail = _without_makers(tail, (n for n in tail if n.is_random or _has_subgraph(n)))
     reason = "each comes before a random node or a subgraph"
-    while any(node.op in _PRODUCTS for node in tail):
+    while any(node.op in PRODUCTS for node in tail):
         try:
             return _replaced(graph, tail, _padded(graph, root, tail, bound, feed))
         except Unpaddable as error:  # It stays on the CPU at its true size.
@@ -123,9 +122,7 @@ def _inputs_at(
         others = [node for node in graph.nodes if node is not root]
         resized = (real.take(np.minimum(np.arange(n), real.shape[axis] - 1), axis) for n in sizes)
         return [_run(graph, others, names, {**feed, made: each}) for each in resized]
-    except Exception as error:
-        if not is_from_onnxruntime(error):
-            raise
+    except ORT_ERRORS as error:
         raise InputError(
             f"the model does not run on the inputs, or '{root.label}' is not the only source of "
             f"its size: {error}"

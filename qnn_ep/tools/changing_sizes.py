@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnxruntime as ort
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.api import provider_of
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.dynamic_node import DynamicNode
+from qnn_ep.provider.run.dynamic_node import DynamicNode
 from qnn_ep.tools.subject import Subject
 
 
@@ -30,9 +30,8 @@ def padding_refusals(subject: Subject, session: ort.InferenceSession) -> dict[st
                 session.run(None, given)
                 session.run(None, feed)
             break
-        except Exception as error:
-            if not is_from_onnxruntime(error):
-                raise
+        except ORT_ERRORS:
+            continue
     return {
         node.partition.name: node.bucketing.refusal
         for node in nodes

@@ -12,9 +12,9 @@ from onnx.external_data_helper import load_external_data_for_model
 
 from qnn_ep._util import progress
 from qnn_ep._util.files import atomic_write
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep._util.text import count
 from qnn_ep.errors import BackendError
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import HALF_MAX
 from qnn_ep.tools.arithmetic import QUANTIZATION
 from qnn_ep.tools.array_files import save_arrays
@@ -270,7 +270,7 @@ def _shape_note(bench: Bench, accumulated: Mapping[Piece, float]) -> str:
 
 
 def _is_failed_run(error: Exception) -> bool:
-    return isinstance(error, BackendError) or is_from_onnxruntime(error)
+    return isinstance(error, (BackendError, *ORT_ERRORS))
 
 
 def _exposed(bench: Bench, notes: list[str]) -> tuple[dict[Piece, float], float | None]:

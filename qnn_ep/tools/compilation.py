@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 import onnxruntime as ort
 
 from qnn_ep._util.files import is_special, put_in_place, refuse_overwriting
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.api import provider_of, run, session
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import BackendError, InputError, QnnWarning
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Array
 from qnn_ep.options import Options, integer, parse_options, parse_value
-from qnn_ep.provider.compatibility import METADATA_KEY
-from qnn_ep.provider.context_reader import NOTES_KEY, SOURCE
+from qnn_ep.provider.context.compatibility import METADATA_KEY
+from qnn_ep.provider.context.reader import NOTES_KEY, SOURCE
 from qnn_ep.provider.events import SessionState
 from qnn_ep.tools.array_files import load_arrays
 from qnn_ep.tools.inputs import InputSpec, draw_inputs, fit_inputs, input_specs, read_outline
@@ -32,6 +32,7 @@ from qnn_ep.tools.model_files import files_read, files_written_by
 
 # A repair moves the edges of partitions, which can show another fault. That ends soon.
 _MAX_ATTEMPTS = 5
+_BAD_RUN: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,9 +240,7 @@ def _verify(opened: ort.InferenceSession, given: Mapping[str, Array] | None) -> 
         return None
     try:
         run(opened, draw_inputs(input_specs(opened)) if given is None else given)
-    except Exception as error:
-        if not (is_from_onnxruntime(error) or isinstance(error, InputError | ValueError)):
-            raise
+    except _BAD_RUN as error:
         if given is not None:
             raise InputError(f"the model does not run on the inputs: {error}") from None
         message = f"the model is not checked, as it does not run on seeded inputs: {error}"

@@ -15,13 +15,13 @@ import numpy as np
 import onnx
 
 from qnn_ep import _native
-from qnn_ep._util.reference import cpu_session, is_from_onnxruntime
 from qnn_ep.api import provider_of, session
 from qnn_ep.backend.discovery import find_backend, find_system_library
 from qnn_ep.backend.driver import missing_parts
 from qnn_ep.backend.library import Library, load_library
 from qnn_ep.errors import Error
 from qnn_ep.ir import chips
+from qnn_ep.ir.source.cpu import ORT_ERRORS, cpu_session
 from qnn_ep.options import parse_options
 from qnn_ep.tools.compilation import fixed_dimensions
 from qnn_ep.tools.inputs import draw_inputs, input_specs
@@ -156,7 +156,7 @@ def _run(name: str, model: bytes, options: dict[str, str]) -> Finding:
                 timed_run(cpu_session(model), feed)[0], timed_run(opened, feed)[0]
             )
     except Exception as failure:
-        if not isinstance(failure, Error) and not is_from_onnxruntime(failure):
+        if not isinstance(failure, Error) and not isinstance(failure, ORT_ERRORS):
             raise
         return Finding(name, "problem", " ".join(str(failure).split()))
     if refusals := provider_of(opened).refusals():

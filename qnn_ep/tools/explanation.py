@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import onnxruntime as ort
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep._util.text import count
 from qnn_ep.api import provider_of
 from qnn_ep.errors import InputError, QnnWarning
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Shape
 from qnn_ep.tools.arithmetic import QUANTIZATION, arithmetic
 from qnn_ep.tools.causes import Cause, group_causes, root_causes
@@ -253,7 +253,7 @@ def _meet_shapes(
             with subject.progress("Running it once, to compile and to check it"):
                 session.run(None, feed)
     except Exception as error:
-        if not (is_from_onnxruntime(error) or (isinstance(error, InputError) and not is_given)):
+        if not (isinstance(error, ORT_ERRORS) or (isinstance(error, InputError) and not is_given)):
             raise
         # Placement is worth having even so.
         return shapes, [

@@ -13,8 +13,8 @@ import numpy as np
 from qnn_ep._util.files import check_readable
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import InputError
-from qnn_ep.ir.messages import data_locations
 from qnn_ep.ir.source import DTYPES
+from qnn_ep.ir.source.messages import data_locations
 from qnn_ep.ir.tensor import Array, DType
 
 _ORT_TYPE_NAMES = {"float": "float32", "double": "float64"}

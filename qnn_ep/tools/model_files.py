@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qnn_ep.ir.messages import data_locations
+from qnn_ep.ir.source.messages import data_locations
 from qnn_ep.options import PATH, parse_value
 
 if TYPE_CHECKING:

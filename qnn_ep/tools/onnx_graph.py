@@ -13,7 +13,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from qnn_ep._util.reference import cpu_session
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.tensor import Array
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"

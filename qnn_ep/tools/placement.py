@@ -14,7 +14,7 @@ from qnn_ep.compiler.partition.plan import Refusal, unoptimized_note
 from qnn_ep.ir import chips
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceNode, Value
-from qnn_ep.provider.placement import where_it_runs
+from qnn_ep.provider.run.placement import where_it_runs
 from qnn_ep.tools.arithmetic import weight_class
 from qnn_ep.tools.onnx_graph import OnnxGraph, OnnxNode
 

@@ -12,8 +12,8 @@ from onnx import TensorProto
 
 from qnn_ep._util import progress
 from qnn_ep._util.files import check_readable
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.errors import InputError
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.ir.tensor import FLOAT32, Array
 from qnn_ep.tools.bench import Bench
@@ -77,7 +77,7 @@ def _run(original: Subject, tensors: list[str], bench: Bench) -> dict[str, Array
         feed = fit_inputs(input_specs(session), bench.feed)
         return feed | timed_run(session, feed)[0]
     except Exception as error:
-        if not isinstance(error, InputError) and not is_from_onnxruntime(error):
+        if not isinstance(error, InputError) and not isinstance(error, ORT_ERRORS):
             raise
         raise InputError(f"cannot run the reference '{original.name}': {error}") from None
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from qnn_ep import _native
 from qnn_ep._util.files import atomic_write, check_writable
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.errors import BackendError
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.tools.bench import NotComparable
 from qnn_ep.tools.comparison import Comparison, compare_subject
 from qnn_ep.tools.explanation import Explanation, explain_subject
@@ -68,8 +68,8 @@ def report_subject(subject: Subject, out: FilePath, reference: ModelSource | Non
         try:
             return make()
         except Exception as error:
-            if not isinstance(error, BackendError | NotComparable) and not is_from_onnxruntime(
-                error
+            if not isinstance(error, BackendError | NotComparable) and not isinstance(
+                error, ORT_ERRORS
             ):
                 raise
             notes.append(f"There is no {what}: {' '.join(str(error).split())}")

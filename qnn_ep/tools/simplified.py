@@ -8,8 +8,8 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.errors import InputError
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.tools.onnx_graph import OnnxGraph
 
 
@@ -25,8 +25,6 @@ def simplified(model: Path, dims: Mapping[str, int], folder: Path) -> OnnxGraph:
         options.add_free_dimension_override_by_name(name, size)
     try:
         ort.InferenceSession(str(model), options, ["CPUExecutionProvider"])
-    except Exception as error:
-        if not is_from_onnxruntime(error):
-            raise
+    except ORT_ERRORS as error:
         raise InputError(f"ONNX Runtime cannot open '{model}': {error}") from None
     return OnnxGraph(onnx.load(path, load_external_data=False), folder)

@@ -16,8 +16,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from qnn_ep import api
 from qnn_ep._util.files import refuse_overwriting
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.errors import InputError, NoSuchNode
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.array_files import load_arrays
 from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs, sizes_option

@@ -13,7 +13,7 @@ from qnn_ep.api import provider_of, run
 from qnn_ep.compiler.partition.plan import Refusal
 from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.placement import where_it_runs
+from qnn_ep.provider.run.placement import where_it_runs
 
 
 @dataclass(frozen=True, slots=True)

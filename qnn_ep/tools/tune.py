@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import onnxruntime as ort
 
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of, session
 from qnn_ep.backend.profile import ESTIMATED_CYCLES, UNCOSTED_OPS
 from qnn_ep.compiler.optimize.effort import longer_finalize
 from qnn_ep.compiler.pipeline import OPTIMIZATIONS
 from qnn_ep.errors import BackendError, Error
 from qnn_ep.ir import chips
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.tensor import Array
 from qnn_ep.options import parse_options
 from qnn_ep.tools.trial import deviations, timed_run

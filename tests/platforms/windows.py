@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import qnn_ep
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of
 from qnn_ep.backend import worker
 from qnn_ep.cli.demo import build_model
+from qnn_ep.ir.source.cpu import cpu_session
 
 FEED = {"image": np.random.default_rng(0).standard_normal((1, 3, 32, 32)).astype("f4")}
 

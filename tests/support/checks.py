@@ -7,8 +7,8 @@ import numpy as np
 import onnxruntime as ort
 
 import qnn_ep
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.saver import recording
 
 UNCHECKED = {"verify": "off", "worker_process": False}

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.api import provider_of
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.sqnr import sqnr
 from support.checks import open_session, qnn_ops, reference
 from support.model import Model, normal

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from qnn_ep._util.reference import cpu_session
+from qnn_ep.ir.source.cpu import cpu_session
 from support.checks import open_session, reference
 from support.model import Model
 

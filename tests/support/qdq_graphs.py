@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qnn_ep._util.reference import cpu_session
+from qnn_ep.ir.source.cpu import cpu_session
 from support.qdq import Quantized, fit
 
 

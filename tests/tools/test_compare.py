@@ -8,8 +8,8 @@ import pytest
 from support import Model, command, normal, open_session
 
 import qnn_ep
-from qnn_ep._util.reference import cpu_session
 from qnn_ep.compiler.partition import grouping
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.sqnr import sqnr
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import Model, command, normal, open_session, qualcomm_session, reference, single
 
 import qnn_ep
-from qnn_ep._util.reference import cpu_session
+from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.tools.quantizer import quantize as quantizer
 from qnn_ep.tools.quantizer.judge import Estimate
 from qnn_ep.tools.quantizer.samples import read_samples

@@ -9,10 +9,10 @@ from math import prod
 import numpy as np
 
 from qnn_ep.compiler.padding.layouts import Layouts
-from qnn_ep.compiler.padding.observation import needed_for
 from qnn_ep.compiler.padding.padding import Compute
-from qnn_ep.compiler.partition.on_cpu import CpuGraph
 from qnn_ep.ir.source import SourceGraph, SourceNode, array_value
+from qnn_ep.ir.source.cpu import CpuGraph
+from qnn_ep.ir.source.slicing import needed_for
 
 _SHORT_CONSTANT = 16
 

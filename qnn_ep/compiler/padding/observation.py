@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Protocol, TypeVar
 
-from qnn_ep.compiler.partition.on_cpu import CpuGraph
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
+from qnn_ep.ir.source.cpu import CpuGraph
+from qnn_ep.ir.source.kinds import LAYERS, READS_ONLY_SHAPES
 from qnn_ep.ir.tensor import Array, Shape
 
-
-class _Node(Protocol):
-    @property
-    def reads(self) -> Sequence[str]: ...
-    @property
-    def outputs(self) -> Sequence[str]: ...
-
-
-_AnyNode = TypeVar("_AnyNode", bound=_Node)
-READS_ONLY_SHAPES = ("Shape", "Size")
 # With more weights than this, a product is a layer of the model, and belongs on the NPU.
 _LAYER_ELEMENTS = 1024
-_PRODUCTS = ("Attention", "Conv", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
 
 
 def host_values(graph: SourceGraph, keyed: Collection[str]) -> set[str]:
@@ -50,8 +39,7 @@ def host_values(graph: SourceGraph, keyed: Collection[str]) -> set[str]:
 
 def _is_layer(graph: SourceGraph, node: SourceNode, weights: Collection[str]) -> bool:
     shapes = (graph.values[x].static_shape for x in node.reads if x in weights)
-    is_product = any(word in node.op for word in _PRODUCTS)
-    return is_product and any(s is None or prod(s) > _LAYER_ELEMENTS for s in shapes)
+    return node.op in LAYERS and any(s is None or prod(s) > _LAYER_ELEMENTS for s in shapes)
 
 
 def _leaves(graph: SourceGraph, name: str, host: Collection[str]) -> bool:
@@ -78,13 +66,3 @@ def observe(graph: SourceGraph, host: Collection[str], given: Mapping[str, Value
     return Observation(
         shapes, {x: results[x] if x in results else given[x].tensor.copy() for x in edge}
     )
-
-
-def needed_for(names: Iterable[str], nodes: Iterable[_AnyNode]) -> list[_AnyNode]:
-    """Those of the nodes that the values are computed by, in their order."""
-    needed, kept = set(names), []
-    for node in reversed(list(nodes)):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.reads)
-            kept.append(node)
-    return kept[::-1]

@@ -8,11 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.compiler.padding.layouts import Bucket, Layouts, Placing, Point, size_at
 from qnn_ep.compiler.padding.symbols import InputAxis
-from qnn_ep.compiler.partition.on_cpu import CpuGraph
 from qnn_ep.ir.source import Value, array_value
+from qnn_ep.ir.source.cpu import ORT_ERRORS, CpuGraph
 from qnn_ep.ir.tensor import Array
 
 
@@ -87,7 +86,7 @@ class Padding:
         try:
             return shapes | (self.host.run(given) if self.host else {})
         except Exception as error:  # The sizes are wrong for the model, or for our guesses.
-            if is_from_onnxruntime(error):
+            if isinstance(error, ORT_ERRORS):
                 raise Misfit from None
             raise
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from qnn_ep.compiler.padding import rules  # noqa: F401 - importing it registers them.
 from qnn_ep.compiler.padding.layouts import Bucket, Scaled
-from qnn_ep.compiler.padding.observation import READS_ONLY_SHAPES, Observation, needed_for
+from qnn_ep.compiler.padding.observation import Observation
 from qnn_ep.compiler.padding.padder import Padder
 from qnn_ep.compiler.padding.padding import Compute, Padding
 from qnn_ep.compiler.padding.rules.table import RULES, with_leading
@@ -15,6 +15,8 @@ from qnn_ep.compiler.padding.symbols import Symbols
 from qnn_ep.compiler.registry import require
 from qnn_ep.errors import Unsupported
 from qnn_ep.ir.source import SourceGraph, SourceNode
+from qnn_ep.ir.source.kinds import READS_ONLY_SHAPES
+from qnn_ep.ir.source.slicing import needed_for
 
 _DOMAINS = ("", "com.microsoft")
 

@@ -142,7 +142,7 @@ class Probe:
         return None
 
     def _infer(self, node: SourceNode) -> bool:
-        from qnn_ep.compiler.partition.on_cpu import inferred_shapes
+        from qnn_ep.ir.source.cpu import inferred_shapes
 
         values = {name: self.graph.values[name] for name in node.outputs if name}
         for name in node.reads:
@@ -164,7 +164,7 @@ class Probe:
 
     def _run(self, node: SourceNode, bytes_upstream: int) -> bool:
         """With the nodes before it, as far as the bytes go. Floats from further up are made up."""
-        from qnn_ep.compiler.partition.on_cpu import CpuGraph
+        from qnn_ep.ir.source.cpu import CpuGraph
 
         graph, started = self.graph, time.monotonic()
         try:

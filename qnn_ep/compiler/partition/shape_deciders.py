@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from qnn_ep.compiler.partition.cost import COST_OF_A_CALL, is_heavy, work
 from qnn_ep.compiler.partition.lowering import Lowered, Lowering
-from qnn_ep.ir.source import SourceGraph, SourceNode
+from qnn_ep.ir.source.slicing import needed_for
 
 _REASON = "it is cheap, and in half precision its rounding could change a shape further on"
 
 
 def deciding_a_shape(lowering: Lowering, pieces: Sequence[Sequence[Lowered]]) -> dict[Lowered, str]:
     reasons: dict[Lowered, str] = {}
-    deciding = _ancestors(lowering.graph, lowering.shape_operands)
+    deciding = set(needed_for(lowering.shape_operands, lowering.graph.nodes))
     for piece in pieces:
         if lowering.rewriter.target.is_htp and any(map(is_heavy, piece)):
             tail = [item for item in _light_tail(piece) if item.unit.root in deciding]
             if work(tail) <= COST_OF_A_CALL:
                 reasons |= dict.fromkeys(tail, _REASON)
     return reasons
-
-
-def _ancestors(graph: SourceGraph, values: Collection[str]) -> set[SourceNode]:
-    needed, found = set(values), set()
-    for node in reversed(graph.nodes if values else ()):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.reads)
-            found.add(node)
-    return found
 
 
 def _light_tail(piece: Sequence[Lowered]) -> list[Lowered]:

@@ -10,10 +10,10 @@ import numpy as np
 from qnn_ep.backend.calls import NO_CHECKS
 from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.partition.lowering import Lowered
-from qnn_ep.compiler.partition.on_cpu import CpuGraph
 from qnn_ep.compiler.partition.remedies import Repair
+from qnn_ep.ir.source.cpu import CpuGraph
+from qnn_ep.provider.check.fault_folder import new_dump
 from qnn_ep.provider.check.trials import Trials
-from qnn_ep.provider.fault_folder import new_dump
 from qnn_ep.saver.writer import append_expected
 
 # A smaller error, as a share of the largest element, is half precision's own.

@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from qnn_ep.compiler.partition.on_cpu import CpuGraph
 from qnn_ep.compiler.quantize.dynamic import group_dynamic
 from qnn_ep.compiler.quantize.group_qdq import is_about_quantization
 from qnn_ep.compiler.unit import Unit
 from qnn_ep.ir.source import SourceGraph, Value
+from qnn_ep.ir.source.cpu import CpuGraph
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.check import rounding
 from qnn_ep.provider.check.criterion import Floors, Output

@@ -10,7 +10,6 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from qnn_ep._util import progress
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.backend.calls import NO_CHECKS
 from qnn_ep.backend.program import Variant
 from qnn_ep.compiler.fusions.masks import is_absorbed
@@ -19,12 +18,13 @@ from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import InputError
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.check.reference import Reference
+from qnn_ep.provider.check.replanning import Replanning
 from qnn_ep.provider.check.trials import Trial, Trials
 from qnn_ep.provider.planning import Planning
-from qnn_ep.provider.replanning import Replanning
-from qnn_ep.provider.schedule import RunVariant, Schedule
+from qnn_ep.provider.run.schedule import RunVariant, Schedule
 
 _BAD_INDEX = re.compile(r"while running (Gather|Scatter)\w* node.* (indices|indice|index)\b", re.I)
 
@@ -92,9 +92,7 @@ class SelfCheck:
 
         try:
             reference = Reference(graph, values, graph.producers.keys() - inner, is_mask)
-        except Exception as error:
-            if not is_from_onnxruntime(error):
-                raise
+        except ORT_ERRORS as error:
             message = " ".join(str(error).split())
             if _BAD_INDEX.search(message):  # HTP would return numbers for it.
                 raise InputError(f"{self.partition.label}: {message}") from None

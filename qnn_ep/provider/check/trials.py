@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.partition.plan import RefusedAt
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.ir.source import SourceNode
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.check.reference import Reference
+from qnn_ep.provider.check.replanning import Replanning
 from qnn_ep.provider.check.ties import Ties
-from qnn_ep.provider.replanning import Replanning
-from qnn_ep.provider.schedule import RunVariant, Schedule
+from qnn_ep.provider.run.schedule import RunVariant, Schedule
 
 
 class Trial(NamedTuple):
@@ -77,8 +77,6 @@ class Trials:
             results = schedule.run(self.reference.values, run_variant)
         except (BackendDied, CallError) as error:
             return Trial(schedule, {}, str(error), isinstance(error, BackendDied) and error.hung)
-        except Exception as error:
-            if not is_from_onnxruntime(error):
-                raise
+        except ORT_ERRORS as error:
             return Trial(schedule, {}, f"a CPU node fails on the NPU's results: {error}")
         return Trial(schedule, results, problem_of(results))

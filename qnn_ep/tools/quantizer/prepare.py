@@ -11,8 +11,8 @@ import onnx
 from onnx import helper, numpy_helper, version_converter
 from onnx.external_data_helper import load_external_data_for_model
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.errors import InputError
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.onnx_graph import OnnxGraph, OnnxNode
 from qnn_ep.tools.simplified import simplified
@@ -112,9 +112,7 @@ def runs(graph: OnnxGraph, tensors: Sequence[str], feeds: Iterable[Feed]) -> Ite
     for feed in feeds:
         try:
             results = zip(names, session.run(None, feed), strict=True)
-        except Exception as error:
-            if not is_from_onnxruntime(error):
-                raise
+        except ORT_ERRORS as error:
             raise InputError(f"the model does not run on a sample: {error}") from None
         yield feed | {name: y for name, y in results if isinstance(y, np.ndarray)}
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qnn_ep._util import progress
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.errors import BackendError
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.tools.quantizer.choice import Chooser, Plan, predicted_db
 from qnn_ep.tools.quantizer.judge import Estimate, Judge
 from qnn_ep.tools.quantizer.noises import Noises
@@ -74,7 +74,7 @@ class Search:
         try:
             setattr(candidate, what, measure(candidate.files[0]))
         except Exception as error:
-            if not isinstance(error, BackendError) and not is_from_onnxruntime(error):
+            if not isinstance(error, BackendError) and not isinstance(error, ORT_ERRORS):
                 raise
             candidate.failure = " ".join(str(error).split())
 

@@ -19,7 +19,7 @@ from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import InputError
 from qnn_ep.ir import chips
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
-from qnn_ep.provider.compatibility import Rating, rate_chip
+from qnn_ep.provider.context.compatibility import Rating, rate_chip
 
 SOURCE = "QNNExecutionProvider"
 NOTES_KEY = "qnn_ep"

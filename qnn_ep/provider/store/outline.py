@@ -24,13 +24,13 @@ from qnn_ep.backend.discovery import find_backend
 from qnn_ep.compiler.partition.plan import Partition, Plan
 from qnn_ep.compiler.registry import user_builders
 from qnn_ep.errors import Error
-from qnn_ep.ir import messages
-from qnn_ep.ir.source import SourceGraph, SourceNode, read_value
+from qnn_ep.ir.source import SourceGraph, SourceNode, messages
+from qnn_ep.ir.source.reading import read_value
 from qnn_ep.options import Options, parse_options
-from qnn_ep.provider import cache
-from qnn_ep.provider.cache_limit import mark_used
-from qnn_ep.provider.fingerprint import builder_versions, digest, package_state
-from qnn_ep.provider.overflow import may_overflow
+from qnn_ep.provider.check.overflow import may_overflow
+from qnn_ep.provider.store import cache
+from qnn_ep.provider.store.cache_limit import mark_used
+from qnn_ep.provider.store.fingerprint import builder_versions, digest, package_state
 from qnn_ep.saver import recording
 
 _LOCATING_OPTIONS = ("cache_dir", "backend_path", "backend_type")

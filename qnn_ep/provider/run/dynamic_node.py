@@ -12,10 +12,10 @@ from qnn_ep.compiler.partition.plan import Plan
 from qnn_ep.errors import BackendError, QnnWarning
 from qnn_ep.ir.source import Value
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.fused_node import Found, FusedNode, Specialization
+from qnn_ep.provider.run.node import Found, FusedNode, Specialization
 
 if TYPE_CHECKING:
-    from qnn_ep.compiler.partition.on_cpu import CpuGraph
+    from qnn_ep.ir.source.cpu import CpuGraph
 
 _MAX_FALLBACKS_KEPT = 256
 _LEAST_COMPILES_TO_WARN = 8
@@ -32,7 +32,7 @@ class DynamicNode(FusedNode):
         self._rehearses = self.is_paddable = False
         buckets, self.bucketing = self._planning.options.shape_buckets, None
         if buckets is not None:
-            from qnn_ep.provider.bucketing import Bucketing
+            from qnn_ep.provider.run.buckets import Bucketing
 
             self.bucketing = Bucketing(self._model, self.partition, dict(buckets))
 
@@ -100,7 +100,7 @@ class DynamicNode(FusedNode):
         warnings.warn(f"{problem}; it runs on the CPU for these", QnnWarning, stacklevel=2)
 
     def _fall_back(self, values: Mapping[str, Value]) -> Mapping[str, Array]:
-        from qnn_ep.compiler.partition.on_cpu import CpuGraph
+        from qnn_ep.ir.source.cpu import CpuGraph
 
         with self._lock:
             if self._on_cpu is None:

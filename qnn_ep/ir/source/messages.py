@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qnn_ep.ir.source import ELEMENT_TYPES, PACKED, SourceGraph, SourceNode, Value
+from qnn_ep.ir.source.graph import ELEMENT_TYPES, PACKED, SourceGraph, SourceNode, Value
 from qnn_ep.ir.tensor import Array
 
 # The field and the type of an ONNX attribute that holds one such value, and that holds several.

@@ -16,7 +16,7 @@ from qnn_ep.backend.backend import Backend
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.provider.config import SessionConfig
-from qnn_ep.provider.context_reader import NOTES_KEY, SOURCE
+from qnn_ep.provider.context.reader import NOTES_KEY, SOURCE
 
 FORMAT_VERSION = 1
 _MAX_EMBEDDED_BYTES = 2**31 - 2**20  # Protobuf's limit, less room for the rest of the model.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from qnn_ep.compiler.partition.plan import Partition, Refusal, RefusedAt
-from qnn_ep.provider.fused_node import FusedNode, Status
+from qnn_ep.provider.run.node import FusedNode, Status
 
 _FOLLOWS = "its partition cannot be compiled for these shapes"
 

@@ -12,7 +12,7 @@ from qnn_ep.ir.source import SourceGraph, SourceNode, Value, array_value
 from qnn_ep.ir.tensor import Array
 
 if TYPE_CHECKING:
-    from qnn_ep.compiler.partition.on_cpu import CpuGraph
+    from qnn_ep.ir.source.cpu import CpuGraph
 
 RunVariant: TypeAlias = Callable[[Variant, Mapping[str, Array]], Mapping[str, Array]]
 
@@ -23,7 +23,7 @@ class _OnCpu:
     _opened: CpuGraph | None = None
 
     def run(self, values: Mapping[str, Value]) -> Mapping[str, Array]:
-        from qnn_ep.compiler.partition.on_cpu import CpuGraph
+        from qnn_ep.ir.source.cpu import CpuGraph
 
         self._opened = self._opened or CpuGraph(self.graph.with_data_of(values))
         return self._opened.run(values)

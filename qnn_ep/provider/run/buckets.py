@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qnn_ep._util.reference import is_from_onnxruntime
 from qnn_ep.compiler.padding.observation import Observation, host_values, observe
 from qnn_ep.compiler.padding.symbols import Symbols, cache_inputs
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import Unsupported
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value, array_value
+from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Array
 
 if TYPE_CHECKING:
@@ -138,9 +138,7 @@ def _observed(
 ) -> Observation | None:
     try:
         return observe(graph, host, values)
-    except Exception as error:
-        if not is_from_onnxruntime(error):
-            raise
+    except ORT_ERRORS:
         return None
 
 

@@ -33,8 +33,8 @@ from qnn_ep.compiler.registry import Builder
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceGraph
-from qnn_ep.provider.cache_limit import mark_used, tidy
-from qnn_ep.provider.fingerprint import builder_versions, digest, file_state, package_state
+from qnn_ep.provider.store.cache_limit import mark_used, tidy
+from qnn_ep.provider.store.fingerprint import builder_versions, digest, file_state, package_state
 
 _HEADER = "qnn_ep cache {:08x} {:016x} {:016x}\n"  # The checksum, the JSON's length, and the end.
 _HEADER_BYTES = len(_HEADER.format(0, 0, 0))

@@ -17,11 +17,12 @@ from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal, RefusedAt
 from qnn_ep.compiler.partition.remedies import Remedy, Repair
 from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, InputError, QnnWarning
-from qnn_ep.ir.source import SourceGraph, Value, read_value
+from qnn_ep.ir.source import SourceGraph, Value
+from qnn_ep.ir.source.reading import read_value
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.overflow import is_free_of_overflow, may_overflow
+from qnn_ep.provider.check.overflow import is_free_of_overflow, may_overflow
 from qnn_ep.provider.planning import Planning
-from qnn_ep.provider.schedule import Schedule
+from qnn_ep.provider.run.schedule import Schedule
 
 if TYPE_CHECKING:
     from qnn_ep.compiler.padding.padding import Padding, Run
@@ -280,7 +281,7 @@ class FusedNode:
     ) -> Mapping[str, Array] | None:
         """The right results, or None if this run has not been made."""
         if each.status is Status.UNTRIED and isinstance(stored := each.cached.verdict, list):
-            from qnn_ep.provider.replanning import Replanning
+            from qnn_ep.provider.check.replanning import Replanning
 
             earlier, graph = Repair.from_json(stored), each.partition.subgraph(each.model, values)
             plan = Replanning(self._planning, each.partition.name, graph).plan(earlier)

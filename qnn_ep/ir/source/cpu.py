@@ -1,21 +1,43 @@
-"""Runs a source graph on ONNX Runtime's CPU provider."""
+"""ONNX Runtime's CPU provider, as the standard of what is right."""
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
 
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state
 
-from qnn_ep._util.reference import cpu_session
-from qnn_ep.ir import messages
-from qnn_ep.ir.source import PACKED, SourceGraph, Value
+from qnn_ep.ir.source import messages
+from qnn_ep.ir.source.graph import PACKED, SourceGraph, Value
 from qnn_ep.ir.tensor import Array, Shape
 
 # Larger constants are fed like inputs: that copies nothing, and has no limit of 2 GB.
 _INLINE_ELEMENTS = 1024
+# For `except`: ONNX Runtime's exceptions have no base of their own.
+ORT_ERRORS: tuple[type[Exception], ...] = tuple(
+    each
+    for each in vars(onnxruntime_pybind11_state).values()
+    if isinstance(each, type) and issubclass(each, Exception)
+)
+
+
+def cpu_session(
+    model: str | os.PathLike[str] | bytes, config: Mapping[str, str] | None = None, threads: int = 0
+) -> ort.InferenceSession:
+    """Without graph optimisations, which on x86-64 move quantized results by tens of steps."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Failures are raised; they need not be printed as well.
+    options.enable_cpu_mem_arena = False  # Memory goes back as soon as a run is over.
+    for key, value in {"session.intra_op.allow_spinning": "0", **(config or {})}.items():
+        options.add_session_config_entry(key, value)
+    source = model if isinstance(model, bytes) else os.path.expanduser(model)  # noqa: PTH111
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 class CpuGraph:

@@ -39,7 +39,7 @@ def is_free_of_overflow(
     graph: SourceGraph | None, values: Mapping[str, Value], results: Mapping[str, Array]
 ) -> bool:
     """By the CPU provider. With no `graph` for it, a result at a limit of int32 has overflowed."""
-    from qnn_ep.compiler.partition.on_cpu import CpuGraph
+    from qnn_ep.ir.source.cpu import CpuGraph
 
     limits = np.iinfo(np.int32)
     expected = CpuGraph(graph).run(values) if graph else None

@@ -1,0 +1,1 @@
+"""Compiled models: reading, writing and rating their EPContext nodes."""

@@ -1,0 +1,1 @@
+"""What is kept on disk for later: the cache, outlines of models, and weights."""
