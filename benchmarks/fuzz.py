@@ -168,7 +168,7 @@ def run_job(job: Job) -> Result:
         return Result("error", str(error).strip()[-300:])
     provider = provider_of(session)
     remedies = tuple({key for repair in provider.repairs() for key in repair.options})
-    is_padded = any(each.padding for node in provider.nodes for each in node.specializations)
+    is_padded = any(each.padding for node in provider.nodes for each in node.runners)
     if why := judge(case, results):
         return Result("wrong", why, remedies, is_padded)
     # The provider caught the leak and compiled each shape, but a rule of ours is at fault.

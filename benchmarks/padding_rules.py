@@ -98,7 +98,7 @@ def run_job(job: Job) -> tuple[str, str]:
     nodes = [node for node in provider_of(session).nodes if node.partition.is_dynamic]
     for refusal in filter(None, (node.bucketing.refusal for node in nodes)):
         return "leak" if refusal.startswith(LEAK) else "declined", refusal
-    is_padded = any(each.padding for node in nodes for each in node.specializations)
+    is_padded = any(each.padding for node in nodes for each in node.runners)
     return "padded" if is_padded else "no case", ""
 
 

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 PROVIDER_NAME: str
@@ -135,7 +135,6 @@ class Checks:
 class Program:
     def __init__(
         self,
-        label: str,
         graph: Graph | None,
         inputs: Sequence[Port],
         outputs: Sequence[Port],
@@ -144,8 +143,69 @@ class Program:
     ) -> None: ...
     def run(self, inputs: list[Any], /) -> list[bytearray]: ...
 
-class Kernel:
-    programs: list[Program]
+_NamedSlots: TypeAlias = Sequence[tuple[str, int]]
+_TypedArray: TypeAlias = tuple[int, Any]
+
+class Step:
+    @staticmethod
+    def gather(data: int, indices: Mapping[int, int], result: int, /) -> Step: ...
+    @staticmethod
+    def concat(parts: Sequence[int], axis: int, result: int, /) -> Step: ...
+    @staticmethod
+    def scatter(
+        data: int, indices: int, updates: int, kept: int | None, result: int, /
+    ) -> Step: ...
+    @staticmethod
+    def unbound(pairs: Sequence[tuple[int, int]], /) -> Step: ...
+    @staticmethod
+    def cpu(model: bytes, inputs: _NamedSlots, outputs: _NamedSlots, threads: int, /) -> Step: ...
+    @staticmethod
+    def sizes(
+        model: bytes, inputs: _NamedSlots, outputs: _NamedSlots, by_value: Sequence[int], /
+    ) -> Step: ...
+    @staticmethod
+    def graph(
+        program: Program, inputs: Sequence[int], outputs: Sequence[int], may_overwrite: bool, /
+    ) -> Step: ...
+    @staticmethod
+    def guarded(steps: Sequence[Step], in_doubt: Step, /) -> Step: ...
+    @staticmethod
+    def constant(array: _TypedArray, slot: int, /) -> Step: ...
+    @staticmethod
+    def python(
+        function: Callable[[list[Any]], list[_TypedArray]],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        /,
+    ) -> Step: ...
+
+class Accepted:
+    def __init__(
+        self,
+        slot: int,
+        element_type: int,
+        least: Sequence[int],
+        most: Sequence[int],
+        fixed: bytes | None,
+        /,
+    ) -> None: ...
+
+class Runner:
+    def __init__(
+        self,
+        key: int,
+        accepted: Sequence[Accepted],
+        steps: Sequence[Step],
+        slot_count: int,
+        outputs: Sequence[int],
+        /,
+    ) -> None: ...
+
+class RunnerTable:
+    keys: list[int]
+    version: int
+    def put(self, runner: Runner, /) -> None: ...
+    def remove(self, key: int, /) -> None: ...
 
 class Monitor:
     runs: int

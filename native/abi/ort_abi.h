@@ -15,6 +15,7 @@ using OrtPathChar = platform::PathChar;
 struct OrtAllocator;
 struct OrtApi;
 struct OrtDataTransferImpl;
+struct OrtEnv;
 struct OrtEp;
 struct OrtEpApi;
 struct OrtEpDevice;
@@ -31,6 +32,7 @@ struct OrtNodeComputeContext;
 struct OrtNodeComputeInfo;
 struct OrtOpAttr;
 struct OrtRunOptions;
+struct OrtSession;
 struct OrtSessionOptions;
 struct OrtStatus;
 struct OrtTensorTypeAndShapeInfo;
@@ -48,6 +50,8 @@ enum OrtMemType : int { ORT_MEMORY_TYPES(ORT_ENUMERATOR) };
 enum OrtMemoryInfoDeviceType : int { ORT_MEMORY_DEVICE_TYPES(ORT_ENUMERATOR) };
 enum OrtDeviceMemoryType : int { ORT_DEVICE_MEMORY_TYPES(ORT_ENUMERATOR) };
 enum OrtCompiledModelCompatibility : int { ORT_COMPATIBILITIES(ORT_ENUMERATOR) };
+enum OrtLoggingLevel : int { ORT_LOGGING_LEVELS(ORT_ENUMERATOR) };
+enum GraphOptimizationLevel : int { ORT_OPTIMIZATION_LEVELS(ORT_ENUMERATOR) };
 #undef ORT_ENUMERATOR
 
 struct OrtApiBase {

@@ -1,38 +1,81 @@
 #include <deque>
 
 #include "bindings/bindings.h"
-#include "run/kernel.h"
+#include "plugin/cpu_step.h"
+#include "plugin/python_steps.h"
+#include "run/graph_steps.h"
 #include "run/monitor.h"
+#include "run/moves.h"
 
 namespace qnn_ep {
 namespace {
 
-size_t byte_count(const Port& port) { return element_count(port) * element_size(port.type); }
-
 // A run that does not come from ONNX Runtime. Both lists are in the order of the ports' indices.
 py::list run_on_buffers(Program& program, const py::list& inputs) {
   std::deque<Bytes> buffers;
-  std::vector<Argument> arguments(inputs.size());
+  std::vector<const void*> arguments(inputs.size());
   for (const Port& port : program.inputs()) {
     const std::string_view bytes = buffers.emplace_back(inputs[port.index]).view();
-    if (bytes.size() != byte_count(port)) {
+    if (bytes.size() != port.view().bytes()) {
       throw std::logic_error(port.label + " has another size than the graph was built for");
     }
-    arguments[port.index] = {static_cast<int>(port.type), port.shape.data(), port.shape.size(),
-                             bytes.data()};
+    arguments[port.index] = bytes.data();
   }
   py::list outputs(program.outputs().size());
-  std::vector<void*> results;
+  std::vector<void*> results(program.outputs().size());
   for (const Port& port : program.outputs()) {
-    const py::bytearray buffer(nullptr, byte_count(port));
-    results.push_back(PyByteArray_AsString(buffer.ptr()));
+    const py::bytearray buffer(nullptr, port.view().bytes());
+    results.at(port.index) = PyByteArray_AsString(buffer.ptr());
     outputs[port.index] = buffer;
   }
   {
     const py::gil_scoped_release no_gil;
-    program.run(arguments, results);
+    program.run(arguments.data(), results.data());
   }
   return outputs;
+}
+
+void bind_steps(py::module_& module) {
+  using Slots = std::vector<Slot>;
+  using AnyStep = std::shared_ptr<Step>;
+  py::class_<Step, AnyStep>(module, "Step", FreedWithoutGil())
+      .def_static("gather", gather_step)
+      .def_static("concat", concat_step)
+      .def_static("scatter", scatter_step)
+      .def_static("unbound", unbound_step)
+      .def_static("cpu", cpu_step, WithoutGil())
+      .def_static("sizes", sizes_step, WithoutGil())
+      .def_static("graph",
+                  [](std::shared_ptr<Program> program, Slots inputs, Slots outputs,
+                     bool may_overwrite_inputs) -> AnyStep {
+                    return std::make_shared<GraphStep>(program, inputs, outputs,
+                                                       may_overwrite_inputs);
+                  })
+      .def_static("guarded",
+                  [](Steps steps, AnyStep in_doubt) -> AnyStep {
+                    return std::make_shared<GuardedStep>(steps, in_doubt);
+                  })
+      .def_static("constant",
+                  [](const py::tuple& array, Slot slot) -> AnyStep {
+                    return std::make_shared<ConstantStep>(TypedArray(array), slot);
+                  })
+      .def_static("python", [](py::object function, Slots inputs, Slots outputs) -> AnyStep {
+        return std::make_shared<PythonStep>(function, inputs, outputs);
+      });
+
+  py::class_<Accepted>(module, "Accepted")
+      .def(py::init<Slot, int, std::vector<int64_t>, std::vector<int64_t>,
+                    std::optional<std::string>>());
+
+  py::class_<Runner, std::shared_ptr<Runner>>(module, "Runner", FreedWithoutGil())
+      .def(py::init<size_t, std::vector<Accepted>, Steps, size_t, Slots>());
+
+  py::class_<RunnerTable, std::shared_ptr<RunnerTable>>(module, "RunnerTable")
+      .def(py::init<>())
+      .def("put", &RunnerTable::put, WithoutGil())
+      .def("remove", &RunnerTable::remove, WithoutGil())
+      .def_property_readonly("keys", &RunnerTable::keys)
+      .def_property_readonly("version", &RunnerTable::version);
 }
 
 }  // namespace
@@ -56,13 +99,10 @@ void bind_run(py::module_& module) {
            py::arg("half_range"), py::arg("quiet_log"));
 
   py::class_<Program, std::shared_ptr<Program>>(module, "Program", FreedWithoutGil())
-      .def(py::init<std::string, std::shared_ptr<Graph>, std::vector<Port>, std::vector<Port>,
-                    Checks>())
+      .def(py::init<std::shared_ptr<Graph>, std::vector<Port>, std::vector<Port>, Checks>())
       .def("run", run_on_buffers);
 
-  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
-      .def(py::init<>())
-      .def_property("programs", &Kernel::programs, &Kernel::set_programs);
+  bind_steps(module);
 
   py::class_<Monitor, std::shared_ptr<Monitor>>(module, "Monitor")
       .def(py::init<>())

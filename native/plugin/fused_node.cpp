@@ -1,55 +1,45 @@
 #include "plugin/fused_node.h"
 
-#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 
-#include <cstring>
-
-#include "plugin/graph_reader.h"
+#include "backend/objects.h"
+#include "plugin/cpu_step.h"
+#include "plugin/python_steps.h"
 
 namespace qnn_ep {
 namespace {
 
-const OrtValue* input(const OrtKernelContext* context, size_t index) {
-  const OrtValue* value = nullptr;
-  check(ort.KernelContext_GetInput(context, index, &value));
-  return value;
-}
+class ContextOutputs final : public Outputs {
+ public:
+  explicit ContextOutputs(OrtKernelContext* context) : context_(context) {}
 
-void* allocate_output(OrtKernelContext* context, size_t index, const std::vector<int64_t>& shape) {
-  OrtValue* value = nullptr;
-  check(ort.KernelContext_GetOutput(context, index, shape.data(), shape.size(), &value));
-  void* data = nullptr;
-  check(ort.GetTensorMutableData(value, &data));
-  return data;
-}
-
-void read_arguments(const OrtKernelContext* context, std::vector<Argument>& arguments) {
-  arguments.resize(get(ort.KernelContext_GetInputCount, context));
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const OrtValue* value = input(context, i);
-    Argument& argument = arguments[i];
-    ONNXTensorElementDataType type{};
-    check(ort.GetTensorElementTypeAndShapeDataReference(value, &type, &argument.dimensions,
-                                                        &argument.rank));
-    argument.element_type = type;
-    argument.data = get(ort.GetTensorData, value);
+  void* buffer(size_t index, const int64_t* dimensions, size_t rank) override {
+    OrtValue* value = nullptr;
+    check(ort.KernelContext_GetOutput(context_, index, dimensions, rank, &value));
+    void* data = nullptr;
+    check(ort.GetTensorMutableData(value, &data));
+    return data;
   }
-}
 
-py::list view_inputs(const OrtKernelContext* context, size_t count) {
-  py::list inputs;
-  for (size_t i = 0; i < count; ++i) inputs.append(view_tensor(input(context, i)));
-  return inputs;
-}
+ private:
+  OrtKernelContext* context_;
+};
 
-std::runtime_error failure(const Program& program, const std::exception& error) {
-  return std::runtime_error("qnn_ep: " + program.label() + ": " + error.what());
+void read_inputs(const OrtKernelContext* context, std::vector<View>& inputs) {
+  inputs.resize(get(ort.KernelContext_GetInputCount, context));
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const OrtValue* value = nullptr;
+    check(ort.KernelContext_GetInput(context, i, &value));
+    inputs[i] = view_of(value);
+  }
 }
 
 }  // namespace
 
-FusedNode::FusedNode(const py::object& partition)
-    : kernel_(partition.attr("kernel").cast<std::shared_ptr<Kernel>>()), partition_(partition) {
+FusedNode::FusedNode(const py::object& node)
+    : table_(node.attr("table").cast<std::shared_ptr<RunnerTable>>()),
+      label_(node.attr("label").cast<std::string>()),
+      node_(node) {
   CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
     *state = nullptr;
     return nullptr;
@@ -61,54 +51,51 @@ FusedNode::FusedNode(const py::object& partition)
 }
 
 void FusedNode::compute(OrtKernelContext* context) {
-  // Reused, so that a run allocates nothing.
-  thread_local std::vector<Argument> arguments;
-  thread_local std::vector<void*> results;
-
-  read_arguments(context, arguments);
-  std::shared_ptr<Program> program = kernel_->find(arguments);
-  if (!program) {
-    program = handle_miss(context, arguments.size());
-    if (!program) return;
-    read_arguments(context, arguments);  // Python may have run another session on this thread.
-    if (!program->accepts(arguments)) throw std::logic_error("compiled for the wrong inputs");
-  }
-  results.clear();
-  for (const Port& port : program->outputs()) {
-    results.push_back(allocate_output(context, port.index, port.shape));
-  }
+  refuse_forked_child();  // Before any lock, which another thread may have held at the fork.
   try {
-    program->run(arguments, results);
+    auto frame = table_->borrow_frame();
+    run(*frame, context);
+    table_->give_back(std::move(frame));
   } catch (const CallError& error) {
     throw std::runtime_error(with_python([&] {
       py::list log;
       for (const auto& line : error.log) log.append(decode(line));
-      return partition_.call("failed", error.what(), error.status, log).cast<std::string>();
+      return node_.call("failed", error.what(), error.status, log).cast<std::string>();
     }));
-  } catch (const std::overflow_error& error) {
-    const size_t count = arguments.size();
-    const auto is_right = [&] {
-      return partition_.call("is_exact", view_inputs(context, count)).cast<bool>();
-    };
-    if (!with_python(is_right)) throw failure(*program, error);
+  } catch (const PythonError&) {
+    throw;
   } catch (const std::exception& error) {
-    throw failure(*program, error);
+    throw std::runtime_error("qnn_ep: " + label_ + ": " + error.what());
   }
 }
 
-std::shared_ptr<Program> FusedNode::handle_miss(OrtKernelContext* context, size_t input_count) {
-  return with_python([&]() -> std::shared_ptr<Program> {
-    const py::object answer = partition_.call("miss", view_inputs(context, input_count));
-    if (py::isinstance<Program>(answer)) return answer.cast<std::shared_ptr<Program>>();
-
-    size_t index = 0;
-    for (const py::handle item : answer) {
-      const auto array = py::array::ensure(item, py::array::c_style);
-      void* data = allocate_output(context, index++, {array.shape(), array.shape() + array.ndim()});
-      if (array.size()) std::memcpy(data, array.data(), static_cast<size_t>(array.nbytes()));
+void FusedNode::run(Frame& frame, OrtKernelContext* context) {
+  read_inputs(context, frame.slots);
+  const size_t input_count = frame.slots.size();
+  ContextOutputs outputs(context);
+  const auto succeeds = [&](const Runner& runner) {
+    if (!runner.run(frame, input_count, outputs)) return false;
+    table_->mark_used(runner.key);
+    return true;
+  };
+  // The first runner that Python builds may turn out to need another form, for a bound cache.
+  for (int built = 0; built < 2;) {
+    const uint64_t version = table_->version();
+    std::vector<size_t> declined;  // The keys of the runners that have turned this run down.
+    while (const auto runner = table_->find(frame.slots, declined)) {
+      if (succeeds(*runner)) return;
+      declined.push_back(runner->key);
     }
-    return nullptr;
-  });
+    const auto runner = with_python([&] {
+      py::list tensors;
+      for (size_t i = 0; i < input_count; ++i) tensors.append(to_python(frame.slots[i]));
+      return node_.call("miss", tensors, declined, version).cast<std::shared_ptr<Runner>>();
+    });
+    if (!runner) continue;  // Another thread has changed the table meanwhile.
+    if (runner->accepts(frame.slots) && succeeds(*runner)) return;
+    ++built;
+  }
+  throw std::logic_error("its runner was built for other inputs");
 }
 
 }  // namespace qnn_ep

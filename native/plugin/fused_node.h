@@ -3,22 +3,22 @@
 
 #include "plugin/ort.h"
 #include "plugin/python.h"
-#include "run/kernel.h"
+#include "run/runner.h"
 
 namespace qnn_ep {
 
 class FusedNode : public OrtNodeComputeInfo {
  public:
-  // `partition` has a `kernel`, and the methods `miss`, `failed` and `is_exact`. Needs the GIL.
-  explicit FusedNode(const py::object& partition);
+  // `node` has a `table` and a `label`, and the methods `miss` and `failed`. Needs the GIL.
+  explicit FusedNode(const py::object& node);
 
  private:
   void compute(OrtKernelContext* context);
-  // Has Python compile for these inputs. Null if it wrote the outputs in some other way.
-  std::shared_ptr<Program> handle_miss(OrtKernelContext* context, size_t input_count);
+  void run(Frame& frame, OrtKernelContext* context);
 
-  const std::shared_ptr<Kernel> kernel_;
-  const PythonObject partition_;
+  const std::shared_ptr<RunnerTable> table_;
+  const std::string label_;
+  const PythonObject node_;
 };
 
 }  // namespace qnn_ep

@@ -1,4 +1,4 @@
-// Turns ONNX Runtime's objects into the plain tuples that qnn_ep/ir/source.py reads.
+// Turns ONNX Runtime's objects into the plain tuples that qnn_ep/ir/source/reading.py reads.
 #pragma once
 
 #include "plugin/ort.h"

@@ -27,6 +27,10 @@ inline py::str decode(std::string_view text) {
   return py::reinterpret_steal<py::str>(result);
 }
 
+struct PythonError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // Runs `body` with the GIL. A Python exception leaves as a C++ one that holds no Python object.
 template <class Body>
 auto with_python(Body&& body) {
@@ -40,7 +44,7 @@ auto with_python(Body&& body) {
     if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
     py::module_::import("qnn_ep.provider.watch").attr("report")(error.value());
     const auto type = error.type().attr("__name__").cast<std::string>();
-    throw std::runtime_error(
+    throw PythonError(
         "qnn_ep: " + type + ": " +
         py::str(error.value()).attr("encode")("utf-8", "backslashreplace").cast<std::string>());
   }

@@ -52,25 +52,15 @@ std::optional<std::string> find_first(const void* data, size_t count, Excess exc
 
 }  // namespace
 
+size_t element_bits(int onnx_type) {
+  // By ONNX's numbers. 21 and 22 have 4 bits, and 25 and 26 have 2.
+  constexpr uint8_t kBits[] = {0, 32, 8, 8, 16, 16, 32, 64, 0, 8, 16, 64, 32, 64,
+                               0, 0,  0, 0, 0,  0,  0,  4,  4, 0, 0,  2,  2};
+  return static_cast<size_t>(onnx_type) < sizeof kBits ? kBits[onnx_type] : 0;
+}
+
 size_t element_size(ElementType type) {
-  switch (type) {
-    case ElementType::kUint8:
-    case ElementType::kInt8:
-    case ElementType::kBool:
-      return 1;
-    case ElementType::kUint16:
-    case ElementType::kInt16:
-    case ElementType::kFloat16:
-      return 2;
-    case ElementType::kFloat32:
-    case ElementType::kInt32:
-    case ElementType::kUint32:
-      return 4;
-    case ElementType::kInt64:
-    case ElementType::kUint64:
-    case ElementType::kFloat64:
-      return 8;
-  }
+  if (const size_t size = element_bits(static_cast<int>(type)) / 8) return size;
   throw std::invalid_argument("no size for element type " + std::to_string(static_cast<int>(type)));
 }
 

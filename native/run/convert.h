@@ -25,6 +25,8 @@ enum class ElementType : int {
 };
 
 size_t element_size(ElementType type);
+// Also of the packed integers. 0 for any other type.
+size_t element_bits(int onnx_type);
 
 using Converter = void (*)(const void* from, void* to, size_t count);
 

@@ -2,20 +2,19 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
 #include <limits>
-#include <numeric>
 
 namespace qnn_ep {
 
-size_t element_count(const Port& port) {
-  return std::accumulate(port.shape.begin(), port.shape.end(), size_t{1}, std::multiplies<>());
+bool Port::fits(const View& given) const {
+  return given.element_type == static_cast<int>(type) &&
+         std::equal(shape.begin(), shape.end(), given.dimensions, given.dimensions + given.rank);
 }
 
 Program::Side::Side(std::vector<Port> all_ports, bool is_input) : ports(std::move(all_ports)) {
   for (size_t i = 0; i < ports.size(); ++i) {
     const Port& port = ports[i];
-    Binding binding{i, element_count(port), nullptr, {}};
+    Binding binding{i, port.view().count(), nullptr, {}};
     if (port.fixed && port.fixed->size() != binding.count * element_size(port.type)) {
       throw std::invalid_argument(port.label + " has a fixed value of the wrong size");
     }
@@ -35,24 +34,12 @@ Program::Side::Side(std::vector<Port> all_ports, bool is_input) : ports(std::mov
   }
 }
 
-Program::Program(std::string label, std::shared_ptr<Graph> graph, std::vector<Port> inputs,
-                 std::vector<Port> outputs, Checks checks)
-    : label_(std::move(label)),
-      graph_(std::move(graph)),
+Program::Program(std::shared_ptr<Graph> graph, std::vector<Port> inputs, std::vector<Port> outputs,
+                 Checks checks)
+    : graph_(std::move(graph)),
       checks_(checks),
       inputs_(std::move(inputs), true),
       outputs_(std::move(outputs), false) {}
-
-bool Program::accepts(const std::vector<Argument>& arguments) const {
-  return std::all_of(inputs_.ports.begin(), inputs_.ports.end(), [&](const Port& port) {
-    const Argument& given = arguments.at(port.index);
-    return given.element_type == static_cast<int>(port.type) &&
-           std::equal(port.shape.begin(), port.shape.end(), given.dimensions,
-                      given.dimensions + given.rank) &&
-           (!port.fixed || port.fixed->empty() ||
-            std::memcmp(port.fixed->data(), given.data, port.fixed->size()) == 0);
-  });
-}
 
 void Program::check_half_range(const Port& port, const void* data, size_t count) const {
   if (!checks_.half_range) return;
@@ -62,11 +49,11 @@ void Program::check_half_range(const Port& port, const void* data, size_t count)
   }
 }
 
-void Program::bind_inputs(const std::vector<Argument>& arguments) {
+void Program::bind_inputs(const void* const* arguments) {
   for (size_t i = 0; i < inputs_.bindings.size(); ++i) {
     Binding& binding = inputs_.bindings[i];
     const Port& port = inputs_.ports[binding.port];
-    const void* data = arguments[port.index].data;
+    const void* data = arguments[port.index];
     if (checks_.int32_range) {
       if (const auto value = find_beyond_int32(port.type, data, binding.count)) {
         throw std::range_error(port.label + " holds " + *value +
@@ -83,27 +70,30 @@ void Program::bind_inputs(const std::vector<Argument>& arguments) {
   }
 }
 
-void Program::run(const std::vector<Argument>& arguments, const std::vector<void*>& results) {
+void Program::run(const void* const* arguments, void* const* results) {
   refuse_forked_child();  // Before the lock, which another thread may have held at the fork.
-  for (size_t i = 0; i < outputs_.ports.size(); ++i) {
-    const auto& fixed = outputs_.ports[i].fixed;
-    if (fixed && !fixed->empty()) std::memcpy(results[i], fixed->data(), fixed->size());
+  if (graph_) execute(arguments, results);
+  for (const Port& port : outputs_.ports) {
+    if (port.fixed && !port.fixed->empty()) {
+      std::memcpy(results[port.index], port.fixed->data(), port.fixed->size());
+    }
   }
-  if (!graph_) return;
+}
 
+void Program::execute(const void* const* arguments, void* const* results) {
   const std::lock_guard lock(mutex_);
   bind_inputs(arguments);
   for (size_t i = 0; i < outputs_.bindings.size(); ++i) {
     Binding& binding = outputs_.bindings[i];
     outputs_.descriptors[i].v1.clientBuf.data =
-        binding.converter ? binding.staging.data() : results[binding.port];
+        binding.converter ? binding.staging.data() : results[outputs_.ports[binding.port].index];
   }
   const auto logged = graph_->execute(inputs_.descriptors, outputs_.descriptors);
   if (checks_.quiet_log && !logged.empty()) {
     throw std::runtime_error("graphExecute logged an error: " + logged.front());
   }
   for (const Binding& binding : outputs_.bindings) {
-    void* result = results[binding.port];
+    void* result = results[outputs_.ports[binding.port].index];
     if (binding.converter) binding.converter(binding.staging.data(), result, binding.count);
     mend_lowest_int32(outputs_.ports[binding.port].type, result, binding.count);
     check_half_range(outputs_.ports[binding.port], result, binding.count);
@@ -111,7 +101,8 @@ void Program::run(const std::vector<Argument>& arguments, const std::vector<void
   if (!checks_.saturation) return;
   for (const Binding& binding : outputs_.bindings) {
     const Port& port = outputs_.ports[binding.port];
-    if (const auto value = find_saturated(port.type, results[binding.port], binding.count)) {
+    if (const auto value =
+            find_saturated(port.type, results[outputs_.ports[binding.port].index], binding.count)) {
       throw std::overflow_error(
           port.label + " holds " + *value +
           ", at the limit of the 32 bits that QNN computes integers in, so it may "

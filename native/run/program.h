@@ -1,4 +1,4 @@
-// A finalized graph, bound to the inputs and outputs of a fused node at one set of shapes.
+// A finalized graph, with the conversions and checks at its edge.
 #pragma once
 
 #include <memory>
@@ -9,28 +9,21 @@
 
 #include "backend/objects.h"
 #include "run/convert.h"
+#include "run/frame.h"
 
 namespace qnn_ep {
 
-// One input of a run.
-struct Argument {
-  int element_type;
-  const int64_t* dimensions;
-  size_t rank;
-  const void* data;
-};
-
 struct Port {
-  size_t index;       // Among the fused node's inputs, or its outputs.
+  size_t index;       // Among the program's inputs, or its outputs.
   std::string label;  // How errors name it.
   std::vector<int64_t> shape;
-  ElementType type, stored_type;   // In ONNX, and in the graph.
-  std::shared_ptr<Tensor> tensor;  // Null if the graph has no use for the port.
-  // The bytes of an input that the graph was built for, or of an output folded at that time.
-  std::optional<std::string> fixed;
-};
+  ElementType type, stored_type;     // In ONNX, and in the graph.
+  std::shared_ptr<Tensor> tensor;    // Null if the graph has no use for the port.
+  std::optional<std::string> fixed;  // The bytes of an output that was folded into a constant.
 
-size_t element_count(const Port& port);
+  View view() const { return {static_cast<int>(type), shape.data(), shape.size(), nullptr}; }
+  bool fits(const View& given) const;
+};
 
 struct Checks {
   bool int32_range = false;  // Integer inputs must fit the 32 bits that the graph computes in.
@@ -41,15 +34,13 @@ struct Checks {
 
 class Program {
  public:
-  Program(std::string label, std::shared_ptr<Graph> graph, std::vector<Port> inputs,
-          std::vector<Port> outputs, Checks checks);
+  Program(std::shared_ptr<Graph> graph, std::vector<Port> inputs, std::vector<Port> outputs,
+          Checks checks);
 
-  bool accepts(const std::vector<Argument>& arguments) const;
-  // `results` holds a buffer for each of `outputs()`, in that order. They are all written when
-  // the check for saturation throws std::overflow_error.
-  void run(const std::vector<Argument>& arguments, const std::vector<void*>& results);
+  // Each has a buffer for each port, by its index. The check for saturation throws
+  // std::overflow_error.
+  void run(const void* const* arguments, void* const* results);
 
-  const std::string& label() const { return label_; }
   const std::vector<Port>& inputs() const { return inputs_.ports; }
   const std::vector<Port>& outputs() const { return outputs_.ports; }
 
@@ -66,10 +57,10 @@ class Program {
     std::vector<Qnn_Tensor_t> descriptors;
   };
 
-  void bind_inputs(const std::vector<Argument>& arguments);
+  void execute(const void* const* arguments, void* const* results);
+  void bind_inputs(const void* const* arguments);
   void check_half_range(const Port& port, const void* data, size_t count) const;
 
-  const std::string label_;
   const std::shared_ptr<Graph> graph_;
   const Checks checks_;
   std::mutex mutex_;  // Guards the descriptors and the staging buffers.

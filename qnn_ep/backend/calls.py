@@ -72,7 +72,7 @@ def build(graph: _native.Graph, calls: Iterable[AddTensor | AddNode]) -> dict[st
 
 
 class PortSpec(NamedTuple):
-    position: int  # Among the fused node's inputs, or its outputs.
+    position: int  # Among the program's inputs, or its outputs.
     label: str
     shape: Sequence[int]
     element_type: int
@@ -82,7 +82,6 @@ class PortSpec(NamedTuple):
 
 
 class ProgramSpec(NamedTuple):
-    label: str
     inputs: Sequence[PortSpec]
     outputs: Sequence[PortSpec]
     checks: Checks
@@ -98,7 +97,7 @@ class ProgramSpec(NamedTuple):
             )  # fmt: skip
 
         inputs, outputs = list(map(port, self.inputs)), list(map(port, self.outputs))
-        return _native.Program(self.label, graph, inputs, outputs, _native.Checks(**self.checks))
+        return _native.Program(graph, inputs, outputs, _native.Checks(**self.checks))
 
 
 class Setup(NamedTuple):

@@ -48,5 +48,5 @@ def litter(context: _native.Context) -> None:
     graph = _native.Graph(context, "litter", [], 0, False)
     tensors = build(graph, calls)
     x, z = (PortSpec(0, name, _SHAPE, _ONNX_BYTE, _ONNX_BYTE, name, None) for name in "xz")
-    program = ProgramSpec("litter", [x], [z], NO_CHECKS).native(graph, tensors)
+    program = ProgramSpec([x], [z], NO_CHECKS).native(graph, tensors)
     program.run([random.Random(0).randbytes(prod(_SHAPE))])

@@ -43,15 +43,12 @@ class Variant:
     verdict: Any = None
     remember: Callable[[Any], None] = lambda verdict: None
 
-    def spec(
-        self, label: str, inputs: Sequence[str], outputs: Sequence[str], checks: Checks
-    ) -> ProgramSpec:
-        """`inputs` and `outputs` are the fused node's, in its order."""
+    def spec(self, checks: Checks) -> ProgramSpec:
+        """Of a program that takes `reads` and gives `outputs`, in their order."""
         built = self.executable
         return ProgramSpec(
-            label,
-            _ports(self.inputs, built.inputs if built else {}, inputs),
-            _ports({n: self.outputs[n] for n in outputs}, built.outputs if built else {}, outputs),
+            _ports(self.inputs, built.inputs if built else {}, self.reads),
+            _ports(self.outputs, built.outputs if built else {}, list(self.outputs)),
             checks,
         )
 
@@ -67,13 +64,12 @@ class Variant:
 
     def run(
         self,
-        label: str,
         arrays: Mapping[str, Array],
         checks: Checks,
         execute: Callable[[Variant, ProgramSpec, list[Array]], list[bytearray]],
     ) -> dict[str, Array]:
         """One run from Python. `execute` chooses where: here, or in the worker process."""
-        spec = self.spec(label, self.reads, list(self.outputs), checks)
+        spec = self.spec(checks)
         results = execute(self, spec, [np.ascontiguousarray(arrays[name]) for name in self.reads])
         return {
             name: np.frombuffer(data, port.dtype).reshape(port.shape)

@@ -21,16 +21,17 @@ from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 from qnn_ep.ir.source.reading import read_graph
 from qnn_ep.options import Options, parse_options, parse_value
 from qnn_ep.provider import events
-from qnn_ep.provider.check.overflow import may_overflow
+from qnn_ep.provider.check.checked import Status
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
 from qnn_ep.provider.context import compatibility
 from qnn_ep.provider.planning import Planning
 from qnn_ep.provider.run import run_options
 from qnn_ep.provider.run.dynamic_node import DynamicNode
-from qnn_ep.provider.run.node import FusedNode, Status
+from qnn_ep.provider.run.node import FusedNode
 from qnn_ep.provider.run.placement import least_status, where_it_runs
-from qnn_ep.provider.store.weights import spilled_constants
+from qnn_ep.provider.run.runner import Signature
+from qnn_ep.provider.store.weights import needs_weights_later, spilled_constants
 from qnn_ep.saver import recording
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ class Session:
         for partition in plan.partitions:
             if partition.is_dynamic:
                 continue
-            if self._will_be_checked(partition) or may_overflow(graph, partition):
+            if self._will_be_checked(partition) or needs_weights_later(graph, partition):
                 self._constants[partition.name] = spilled_constants(graph, partition)
         if not plan.partitions:
             self._finish_graph()
@@ -149,7 +150,13 @@ class Session:
         self, partition: Partition, inputs: Sequence[str], outputs: Sequence[str]
     ) -> FusedNode:
         constants = self._constants.pop(partition.name, {})
-        arguments = self._planning, self.plans[-1].graph, partition, (inputs, outputs), constants
+        arguments = (
+            self._planning,
+            self.plans[-1].graph,
+            partition,
+            Signature(inputs, outputs),
+            constants,
+        )
         return (
             DynamicNode(self.monitor, *arguments) if partition.is_dynamic else FusedNode(*arguments)
         )
@@ -188,7 +195,7 @@ class Session:
                     partition.name,
                     tuple(member.label for member in partition.nodes),
                     node.partition.is_dynamic,
-                    len(node.specializations),
+                    len(node.runners),
                     least_status(node),
                 )
                 for node in self.nodes

@@ -16,7 +16,6 @@ from onnx import helper, numpy_helper
 
 from qnn_ep.compiler.padding.layouts import Bucket
 from qnn_ep.compiler.padding.observation import host_values, observe
-from qnn_ep.compiler.padding.standalone import standalone
 from qnn_ep.compiler.padding.symbols import Symbols
 from qnn_ep.compiler.padding.walk import Unpaddable, pad_graph
 from qnn_ep.errors import BackendError, InputError, Unsupported
@@ -100,8 +99,8 @@ def _padded(
     symbols = Symbols(source, host, observations)
     most = tuple(longest[name].tensor.shape[axis] for name, axis in symbols.axes)
     # An axis of one element broadcasts, and so needs another graph.
-    padded, padding = pad_graph(source, host, observations, symbols, Bucket((2,) * len(most), most))
-    whole = standalone(source, padded, padding)
+    padding = pad_graph(source, host, observations, symbols, Bucket((2,) * len(most), most))
+    whole = padding.joined(source)
     require_no_leak(source, middle, CpuGraph(whole).run({**whole.values, **middle}))
     return whole
 

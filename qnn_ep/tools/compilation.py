@@ -81,7 +81,7 @@ def compile_model(
 def _with_bound(
     job: Job, options: Mapping[str, object], bound: int, scratch: Path
 ) -> tuple[Job, dict[str, object]]:
-    from qnn_ep.compiler.padding.standalone import HOST_NODES
+    from qnn_ep.compiler.padding.host import HOST_NODES
     from qnn_ep.tools.bounded import bounded
     from qnn_ep.tools.simplified import simplified
 

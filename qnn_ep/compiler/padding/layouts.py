@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 from math import prod
 from typing import TypeAlias
 
-import numpy as np
-
-from qnn_ep.ir.tensor import Array, Shape
+from qnn_ep.ir.tensor import Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +87,6 @@ class Bucket:
     least: Point
     most: Point
 
-    def takes(self, point: Point) -> bool:
-        return all(a <= x <= b for a, x, b in zip(self.least, point, self.most, strict=True))
-
     def capacity(self, layout: Layout) -> int:
         return size_at(layout, self.most)
 
@@ -126,57 +120,3 @@ class Bucket:
             combine = joined if isinstance(layout, Joined) else merged
             return combine(map(self._plain, layout.parts))
         return layout
-
-
-class Placing:
-    """One run's true sizes, within a bucket. Its methods remember their answers."""
-
-    def __init__(self, bucket: Bucket, point: Point) -> None:
-        self.bucket, self.point = bucket, point
-        self.size, self.places = cache(self._size), cache(self._places)
-        self.sources = cache(self._sources)
-
-    def _size(self, layout: Layout) -> int:
-        return size_at(layout, self.point)
-
-    def _places(self, layout: Layout) -> Array:
-        """For each true element, its index on the padded axis."""
-        if not isinstance(layout, Joined | Merged):
-            return np.arange(self.size(layout))
-        places, capacities = map(self.places, layout.parts), self.bucket.shape(layout.parts)
-        if isinstance(layout, Merged):
-            return _raveled(places, capacities)
-        starts = np.cumsum([0, *capacities])
-        return np.concatenate([start + each for each, start in zip(places, starts, strict=False)])
-
-    def _sources(self, layout: Layout) -> Array:
-        """For each index of the padded axis, the true element that is there, or the one before."""
-        if isinstance(layout, Merged):
-            return _raveled(map(self.sources, layout.parts), map(self.size, layout.parts))
-        indices = np.arange(self.bucket.capacity(layout))
-        return np.maximum(np.searchsorted(self.places(layout), indices, "right") - 1, 0)
-
-    def is_true(self, layout: Layout) -> Array:
-        flags = np.zeros(self.bucket.capacity(layout), bool)
-        flags[self.places(layout)] = True
-        return flags
-
-    def pad(self, array: Array, layouts: Layouts) -> Array:
-        """The padding repeats true elements, so whatever is computed from it is as harmless."""
-        for axis, layout in enumerate(layouts):
-            if array.shape[axis] != self.bucket.capacity(layout):
-                array = array.take(self.sources(layout), axis)
-        return array
-
-    def cut(self, array: Array, layouts: Layouts) -> Array:
-        for axis, layout in enumerate(layouts):
-            if array.shape[axis] != self.size(layout):
-                array = array.take(self.places(layout), axis)
-        return array
-
-
-def _raveled(indices: Iterable[Array], sizes: Iterable[int]) -> Array:
-    flat = np.zeros(1, np.int64)
-    for each, size in zip(indices, sizes, strict=True):
-        flat = (flat[:, None] * size + each).reshape(-1)
-    return flat

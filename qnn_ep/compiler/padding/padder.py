@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qnn_ep.compiler.fusions.masks import is_absorbed
-from qnn_ep.compiler.padding.host import HostGraph
+from qnn_ep.compiler.padding.host import FLOAT64, INT64, HostGraph
 from qnn_ep.compiler.padding.layouts import Bucket, Layout, Layouts
 from qnn_ep.compiler.padding.observation import Observation
-from qnn_ep.compiler.padding.padding import Compute, Guard, Misfit, Run
 from qnn_ep.compiler.padding.symbols import History, Symbols
 from qnn_ep.compiler.registry import require
 from qnn_ep.errors import Unsupported
@@ -38,30 +37,34 @@ class Padded(NamedTuple):
         return self.has_copies and not self.ends_in_zeros
 
 
+class Feed(NamedTuple):
+    value: str  # The host's.
+    requirements: Sequence[str]  # They count only if the padded graph reads it.
+
+
 class Padder:
-    """A rule reads values by their names in `source`. It raises `Unsupported` to decline."""
+    """A rule reads values by their names in `source`. It raises `Unsupported` to decline.
+
+    `of_sizes` are the values that follow from sizes alone. The host computes those.
+    """
 
     def __init__(
         self,
         source: SourceGraph,
-        host: Collection[str],
+        of_sizes: Collection[str],
         observations: Sequence[Observation],
         symbols: Symbols,
         bucket: Bucket,
     ) -> None:
         self.source, self.symbols, self.bucket = source, symbols, bucket
-        self._host, self._observations = host, observations
-        self.host_graph = HostGraph(source)
-        self.host_reads: dict[str, None] = {}
+        self._of_sizes, self._observations = of_sizes, observations
+        self.host = HostGraph(source, bucket, symbols.axes)
         self.nodes: list[SourceNode] = []
         self.values = {name: v for name, v in source.values.items() if v.is_constant}
-        self.feeds: dict[str, Compute] = {}
-        self.guards: dict[Hashable, Guard] = {}
+        self.feeds: dict[str, Feed] = {}  # The inputs of the padded graph.
+        self.handed: dict[str, str] = {}  # Its outputs, with the host's names for them.
         self.results: dict[str, Padded] = {}  # Of the source's nodes.
-        # Outputs that the host puts together, each with the padded values that it needs.
-        self.assembled: dict[str, tuple[Compute, list[str]]] = {}
-        self.padded_inputs: dict[str, tuple[str, Layouts]] = {}  # See `Padding`.
-        self.cut_outputs: dict[str, tuple[str, Layouts]] = {}
+        self.assembled: dict[str, str] = {}  # Outputs that the host puts together, with its names.
         self.label = ""  # New nodes go by that of the node that they serve.
         self._made: dict[Hashable, Padded] = {}
         self._makers: dict[str, SourceNode] = {}
@@ -77,11 +80,11 @@ class Padder:
 
     def is_on_host(self, name: str) -> bool:
         """Whether its elements are known before the NPU runs, and do not depend on any data."""
-        return name in self._host or self.source.values[name].is_constant
+        return name in self._of_sizes or self.source.values[name].is_constant
 
     def is_fed(self, name: str) -> bool:
         """Whether the host hands it over, and so can lay it out in any way."""
-        return name in self._host or name in self.source.inputs
+        return name in self._of_sizes or name in self.source.inputs
 
     def layout_for(self, history: History) -> Layout:
         layout = self.symbols.find(history)
@@ -100,18 +103,15 @@ class Padder:
     def observed(self, name: str) -> list[Array]:
         """The elements of an operand such as a shape, in each observed run."""
         require(self.is_on_host(name), f"'{name}' is known only in a run")
-        if name in self._host:
+        if name in self._of_sizes:
             return [each.arrays[name] for each in self._observations]
         return [self.source.values[name].tensor] * len(self._observations)
 
-    def reader(self, name: str) -> Compute:
-        """Gives an input, a constant or a value of the host's in a run, at its true size."""
-        if self.source.values[name].is_constant:
-            array = np.array(self.source.values[name].tensor)
-            return lambda run: array
-        first = self.host_graph.name(name)
-        self.host_reads[first] = None
-        return lambda run: run.arrays[first]
+    def on_host(self, name: str) -> str:
+        """The host's name for a value at its true size. The NPU hands it out if it must."""
+        if self.is_fed(name) or self.is_on_host(name):
+            return self.host.name(name)
+        return self.handed_out(self.operand(name))
 
     def is_fixed(self, name: str) -> bool:
         first, *others = self.observed(name)
@@ -124,31 +124,28 @@ class Padder:
 
     def pinned(self, name: str) -> Array:
         """An operand as it is now. The padded graph serves only runs in which it is the same."""
-        array = self.observed(name)[-1]
-        if name in self._host:
-            read = self.reader(name)
-            key = "pinned", self.host_graph.name(name)
-            self.guards[key] = lambda run: np.array_equal(read(run), array)
+        array = np.array(self.observed(name)[-1])
+        if name in self._of_sizes:
+            self.host.require_same(self.host.name(name), self.host.constant(array))
         return array
 
     def entries(self, name: str) -> list[History]:
         """Of a list of sizes."""
         return list(zip(*(x.reshape(-1).tolist() for x in self.observed(name)), strict=True))
 
-    # Guards.
+    # Requirements.
 
     def expect(self, name: str, entries: Iterable[Layout]) -> None:
         """In every run, this list of sizes must have the true sizes of `entries`."""
-        if name in self._host:
-            read, wanted = self.reader(name), tuple(entries)
-            key = self.host_graph.name(name), wanted
-            self.guards[key] = lambda run: tuple(read(run).flat) == run.shape(wanted)
+        if name in self._of_sizes:
+            given = self.host.flat(self.host.cast(self.host.name(name), INT64))
+            self.host.require(self.host.Equal(given, self.host.shape(entries)))
 
     def equate(self, first: Layout, second: Layout) -> None:
         if first != second:
             are_equal = self.symbols.history_of(first) == self.symbols.history_of(second)
             require(are_equal, "it broadcasts or combines sizes that change apart")
-            self.guards[first, second] = lambda run: run.size(first) == run.size(second)
+            self.host.require(self.host.Equal(self.host.size(first), self.host.size(second)))
 
     # Operands.
 
@@ -156,27 +153,33 @@ class Padder:
         """A value of the source graph, in these layouts, or else in its own."""
         own = self.layouts(name)
         wanted = own if layouts is None else layouts
-        if name in self._host and self.is_fixed(name):
+        if name in self._of_sizes and self.is_fixed(name):
             make = lambda: self.constant(self.pinned(name))  # noqa: E731
-            return self.arranged(self.once(self.host_graph.name(name), make), wanted)
+            return self.arranged(self.once(self.host.name(name), make), wanted)
         if self.is_fed(name):
-            return self.once((self.host_graph.name(name), wanted), lambda: self._fed(name, wanted))
+            return self.once((self.host.name(name), wanted), lambda: self._fed(name, wanted))
         return self.arranged(self.results.get(name) or Padded(name, own), wanted)
 
     def _fed(self, name: str, layouts: Layouts) -> Padded:
-        read, maker = self.reader(name), self.source.producers.get(name)
-        is_bounded = maker is not None and not is_absorbed(self.source, maker)
+        host, maker, dtype = self.host, self.source.producers.get(name), self.dtype(name)
+        padded = host.pad(host.name(name), layouts)
+        requirements = self.has_shape(name, layouts)
+        is_bounded = maker and dtype.kind != "b" and not is_absorbed(self.source, maker)
+        if is_bounded and 0 not in self.bucket.shape(layouts):
+            # As a constant it would be declined, if the NPU cannot hold it.
+            limit = HALF_MAX if dtype.kind == "f" else np.iinfo(np.int32).max
+            largest = host.ReduceMax(host.Abs(host.cast(host.flat(padded), FLOAT64)))
+            requirements.append(host.Not(host.Greater(largest, np.array(limit, FLOAT64))))
+        return self.feed(
+            padded, layouts, dtype, None if name in self.values else name, requirements
+        )
 
-        def compute(run: Run) -> Array:
-            array = read(run)
-            if array.shape != run.shape(layouts) or (is_bounded and _is_out_of_range(array)):
-                raise Misfit
-            return run.pad(array, layouts)
-
-        fed = self.feed(compute, layouts, self.dtype(name), None if name in self.values else name)
-        if name in self.source.inputs:
-            self.padded_inputs[fed.name] = name, layouts
-        return fed
+    def has_shape(self, name: str, layouts: Layouts) -> list[str]:
+        """The requirement, unless it goes without saying."""
+        is_fixed_input = name in self.source.inputs and all(isinstance(n, int) for n in layouts)
+        if not layouts or (is_fixed_input and layouts == self.layouts(name)):
+            return []
+        return [self.host.Equal(self.host.Shape(self.host.name(name)), self.host.shape(layouts))]
 
     def arranged(self, x: Padded, layouts: Layouts) -> Padded:
         for axis, (own, wanted) in enumerate(zip(x.layouts, layouts, strict=True)):
@@ -188,7 +191,7 @@ class Padder:
     def with_copies(self, x: Padded, axis: int, layout: Layout) -> Padded:
         """Laid out anew. Each element of the axis's padding repeats the true one before it."""
         own = x.layouts[axis]
-        indices = self.feed_indices((own, layout), lambda run: run.places(own), (layout,))
+        indices = self.feed_indices(self.host.places(own), (layout,))
         return self.gathered(x, axis, indices)
 
     def gathered(self, x: Padded, axis: int, indices: Padded) -> Padded:
@@ -219,14 +222,12 @@ class Padder:
 
     def is_true(self, layouts: Layouts) -> Padded:
         """False in the padding."""
-
-        def compute(run: Run) -> Array:
-            flags = np.ones((), bool)
-            for layout in layouts:
-                flags = flags[..., None] & run.is_true(layout)
-            return flags
-
-        return self.once(("true", layouts), lambda: self.feed(compute, layouts, np.dtype(bool)))
+        flags = self.host.constant(np.ones(self.bucket.shape(1 for _ in layouts), bool))
+        for axis, layout in enumerate(layouts):
+            if layout != 1:
+                shape = [-1] + [1] * (len(layouts) - axis - 1)
+                flags = self.host.And(flags, self.host.Reshape(self.host.is_true(layout), shape))
+        return self.feed(flags, layouts, np.dtype(bool))
 
     def requantized(self, y: Padded, like: Padded) -> Padded:
         """If `like` is dequantized then so is the result, so that its reader stays quantized."""
@@ -262,28 +263,27 @@ class Padder:
         return self.constant(np.array(self.bucket.shape(layouts), np.int64))
 
     def feed(
-        self, compute: Compute, layouts: Layouts, dtype: DType, name: str | None = None
+        self,
+        value: str,
+        layouts: Layouts,
+        dtype: DType,
+        name: str | None = None,
+        requirements: Sequence[str] = (),
     ) -> Padded:
-        """An input that the host computes, padding and all."""
-        name = self._declare(name or self._new_name(), layouts, dtype)
-        self.feeds[name] = lambda run: np.asarray(compute(run), dtype)
-        return Padded(name, layouts)
+        """An input that the host has computed as `value`, padding and all."""
 
-    def feed_indices(
-        self, key: Hashable, compute: Compute, layouts: Layouts, dtype: DType = INT32
-    ) -> Padded:
-        """`compute` gives them at their true shape. `key` tells when they are the same."""
+        def make() -> Padded:
+            declared = self._declare(name or self._new_name(), layouts, dtype)
+            self.feeds[declared] = Feed(self.host.cast(value, dtype), requirements)
+            return Padded(declared, layouts)
 
-        def padded(run: Run) -> Array:
-            try:
-                indices = compute(run)
-            except IndexError:
-                raise Misfit from None
-            if indices.shape != run.shape(layouts):
-                raise Misfit
-            return run.pad(indices, layouts)
+        return self.once(("feed", value, layouts, dtype), make)
 
-        return self.once(("indices", key, layouts), lambda: self.feed(padded, layouts, dtype))
+    def feed_indices(self, value: str, layouts: Layouts, dtype: DType = INT32) -> Padded:
+        """The host's `value` has them at their true shape."""
+        host = self.host
+        has_shape = [host.Equal(host.Shape(value), host.shape(layouts))] if layouts else []
+        return self.feed(host.pad(value, layouts), layouts, dtype, None, has_shape)
 
     def emit(
         self,
@@ -324,11 +324,13 @@ class Padder:
         )
         return self.results[next(filter(None, node.outputs))]
 
-    def handed_out(self, x: Padded) -> Padded:
-        """As an output, which a node must make."""
-        if x.name in self._makers:
-            return x
-        return self.once(("output", x.name), lambda: self.emit("Identity", [x], x.layouts))
+    def handed_out(self, x: Padded) -> str:
+        """Makes it an output of the padded graph. Gives the host's name for it, once it is cut."""
+        y = x
+        if x.name not in self._makers:  # An output needs a node that makes it.
+            y = self.once(("output", x.name), lambda: self.emit("Identity", [x], x.layouts))
+        self.handed[y.name] = self.host.result(self.values[y.name])
+        return self.host.cut(self.handed[y.name], x.layouts)
 
     def operands(self, names: Iterable[str]) -> list[Padded | None]:
         return [self.operand(name) if name else None for name in names]
@@ -337,7 +339,7 @@ class Padder:
         """Operands that have no padding, such as weights or a list of axes."""
         found: list[Padded | None] = []
         for name in names:
-            if name in self._host:
+            if name in self._of_sizes:
                 require(not self.padded_axes(name), f"the size of '{name}' changes")
                 found.append(self.constant(self.pinned(name)))
             else:
@@ -358,9 +360,3 @@ class Padder:
 
     def _new_name(self) -> str:
         return f"qnn_ep/padding {next(self._numbers)}"
-
-
-def _is_out_of_range(array: Array) -> bool:
-    """As a constant it would be declined, since the NPU cannot hold it."""
-    limit = HALF_MAX if array.dtype.kind == "f" else np.iinfo(np.int32).max
-    return bool(array.dtype.kind != "b" and np.abs(array).max(initial=0) > limit)

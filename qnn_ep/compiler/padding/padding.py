@@ -1,95 +1,77 @@
-"""The host's part in a run of a padded graph: checking the sizes, padding, and cutting."""
+"""A padded run as three ONNX graphs: the host's before, the padded one, and the host's after."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from qnn_ep.compiler.padding.layouts import Bucket, Layouts, Placing, Point, size_at
-from qnn_ep.compiler.padding.symbols import InputAxis
-from qnn_ep.ir.source import Value, array_value
-from qnn_ep.ir.source.cpu import ORT_ERRORS, CpuGraph
-from qnn_ep.ir.tensor import Array
-
-
-class Misfit(Exception):
-    """A run is not as the padded graph assumes."""
-
-
-class Run(Placing):
-    arrays: dict[str, Array]  # The inputs and the host's values, at their true sizes.
-    results: Mapping[str, Array]  # The padded graph's outputs, once it has run.
-
-    def shape(self, layouts: Layouts) -> tuple[int, ...]:
-        return tuple(map(self.size, layouts))
-
-    def without_answers(self) -> Run:
-        """The same run, but what it remembers goes when it does."""
-        run = Run(self.bucket, self.point)
-        run.arrays = self.arrays
-        return run
-
-
-Compute: TypeAlias = Callable[[Run], Array]
-Guard: TypeAlias = Callable[[Run], bool]
+from qnn_ep.compiler.padding.host import HOST_NODES
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value, array_value
+from qnn_ep.ir.source.builder import GraphBuilder
+from qnn_ep.ir.source.cpu import CpuGraph
+from qnn_ep.ir.tensor import Array, Shape
 
 
 @dataclass(eq=False)
 class Padding:
-    bucket: Bucket
-    symbols: Sequence[InputAxis]
-    inputs: Mapping[str, Layouts]
-    shapes: Mapping[str, Compute]  # What the Shape nodes of data give, which `host` starts from.
-    host: CpuGraph | None
-    guards: Sequence[Guard]
-    feeds: Mapping[str, Compute]
-    constants: Mapping[str, Value]  # Those that padding added to the graph.
-    outputs: Mapping[str, Compute]
-    # Of `feeds` and `outputs`, those that only pad or cut one value: its name, and the layouts.
-    padded_inputs: Mapping[str, tuple[str, Layouts]]
-    cut_outputs: Mapping[str, tuple[str, Layouts]]
+    """`before` and `after` share their names, and the source's inputs keep theirs.
 
-    def start(self, values: Mapping[str, Value]) -> tuple[Run, dict[str, Value]] | None:
-        """With what the padded graph reads. None if it does not serve these inputs."""
-        arrays = {name: values[name].tensor for name in self.inputs}
-        if any(arrays[name].ndim != len(layouts) for name, layouts in self.inputs.items()):
-            return None
-        point = tuple(arrays[name].shape[axis] for name, axis in self.symbols)
-        shapes = {name: tuple(size_at(n, point) for n in x) for name, x in self.inputs.items()}
-        if not self.bucket.takes(point) or any(arrays[x].shape != shapes[x] for x in arrays):
-            return None
-        if not (run := self.sized(point, values, arrays)):
-            return None
-        try:
-            fed = {name: array_value(name, feed(run)) for name, feed in self.feeds.items()}
-        except Misfit:
-            return None
-        return run, {**values, **self.constants, **fed}
+    `before` fails on sizes that `graph` does not serve. Either may fail on an index out of range.
+    """
 
-    def sized(
-        self, point: Point, values: Mapping[str, Value], arrays: Mapping[str, Array] | None = None
-    ) -> Run | None:
-        """A run of these sizes, if the guards hold. `arrays` are its inputs, if they are known."""
-        run = Run(self.bucket, point)
-        try:
-            run.arrays = {**(arrays or {}), **self._host_arrays(run, values)}
-            return run if all(holds(run) for holds in self.guards) else None
-        except Misfit:
-            return None
+    shapes: Mapping[str, tuple[Shape, Shape]]  # The least and the most of each input.
+    before: SourceGraph
+    graph: SourceGraph
+    after: SourceGraph
+    host_names: Mapping[str, str]  # For the inputs and outputs of `graph`.
+    outputs: Mapping[str, str]  # For each of the source's, the host's value.
+    checks: tuple[str, ...]  # The host's values that are only there to fail, and else are 0.
 
-    def _host_arrays(self, run: Run, values: Mapping[str, Value]) -> dict[str, Array]:
-        shapes = {name: compute(run) for name, compute in self.shapes.items()}
-        given = {**values, **{name: array_value(name, x) for name, x in shapes.items()}}
-        try:
-            return shapes | (self.host.run(given) if self.host else {})
-        except Exception as error:  # The sizes are wrong for the model, or for our guesses.
-            if isinstance(error, ORT_ERRORS):
-                raise Misfit from None
-            raise
+    @property
+    def has_open_sizes(self) -> bool:
+        return any(least != most for least, most in self.shapes.values())
 
-    def finish(self, run: Run, results: Mapping[str, Array]) -> dict[str, Array]:
-        run.results = results
-        return {name: np.asarray(compute(run)) for name, compute in self.outputs.items()}
+    def start(self, values: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
+        """On the CPU provider: the host's values so far, and those that `graph` reads."""
+        host = _with_results(self.before, {**self.before.values, **values})
+        fed = {name: host[self.host_names[name]] for name in self.graph.inputs}
+        return host, {**self.graph.values, **fed}
+
+    def finish(self, host: Mapping[str, Value], results: Mapping[str, Array]) -> dict[str, Array]:
+        given = {self.host_names[name]: array_value(name, y) for name, y in results.items()}
+        made = _with_results(self.after, {**host, **given})
+        return {name: made[value].tensor for name, value in self.outputs.items()}
+
+    def joined(self, source: SourceGraph) -> SourceGraph:
+        """All three as one graph, with the inputs and outputs of `source`."""
+        values = {**self.before.values, **self.graph.values, **source.values}
+        builder, inner = GraphBuilder(f"{HOST_NODES} edge", values), self.graph
+        taken = {name: builder.new_name() for name in self.outputs}
+        builder.nodes += (_renamed(node, taken) for node in self.before.nodes)
+        names = {name: f"{name} padded" for name in inner.producers}
+        for name in inner.inputs:  # The Reshape tells ONNX Runtime the fixed shape.
+            fed, shape = self.host_names[name], inner.values[name].static_shape or ()
+            names[name] = builder.Reshape(taken.get(fed, fed), list(shape))
+        for number, node in enumerate(inner.nodes):  # In a file, no two nodes may have one name.
+            builder.nodes.append(replace(_renamed(node, names), name=f"{node.name}#{number}"))
+        builder.nodes += (_renamed(node, taken) for node in self.after.nodes)
+        for name, value in self.outputs.items():
+            # The checks add 0 to its shape, so that no optimizer takes them for unused.
+            shape_ = builder.Shape(made := taken.get(value, value))
+            for check in self.checks:
+                shape_ = builder.Add(shape_, check)
+            inputs = builder.Reshape(made, shape_)
+            builder.nodes.append(
+                SourceNode("Identity", (inputs,), (name,), name=builder.new_name())
+            )
+        return replace(source, nodes=builder.nodes, values=builder.values)
+
+
+def _with_results(graph: SourceGraph, values: Mapping[str, Value]) -> dict[str, Value]:
+    results = CpuGraph(graph).run(values) if graph.nodes else {}
+    return {**values, **{name: array_value(name, y) for name, y in results.items()}}
+
+
+def _renamed(node: SourceNode, names: Mapping[str, str]) -> SourceNode:
+    inputs, outputs = (tuple(names.get(x, x) for x in side) for side in (node.inputs, node.outputs))
+    return replace(node, inputs=inputs, outputs=outputs)

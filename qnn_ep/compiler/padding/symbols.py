@@ -9,30 +9,18 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations_with_replacement
 from typing import NamedTuple, TypeAlias
 
+from qnn_ep.compiler.padding.caches import cache_inputs
 from qnn_ep.compiler.padding.ladder import Role, bucket_of
 from qnn_ep.compiler.padding.layouts import Bucket, Layout, Point, Scaled, Symbol, joined, size_at
 from qnn_ep.compiler.padding.observation import Observation
 from qnn_ep.ir.source import SourceGraph
 
 History: TypeAlias = tuple[int, ...]  # One size, as it was in each observed run.
-# The operands of attention ops that hold a cache.
-_CACHE_OPERANDS = {"Attention": (4, 5), "GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7)}
 
 
 class InputAxis(NamedTuple):
     name: str
     axis: int
-
-
-def cache_inputs(graph: SourceGraph) -> set[str]:
-    """The inputs that come back as outputs, with new rows."""
-    found: set[str] = set()
-    for node in graph.nodes:
-        if node.op == "Concat" and node.outputs[0] in graph.output_names:
-            found.add(node.inputs[0])
-        places = _CACHE_OPERANDS.get(node.op, ())
-        found.update(name for place, name in enumerate(node.inputs) if place in places)
-    return found.intersection(graph.inputs)
 
 
 class Symbols:

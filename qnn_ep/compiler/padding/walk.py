@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from qnn_ep.compiler.padding import rules  # noqa: F401 - importing it registers them.
-from qnn_ep.compiler.padding.layouts import Bucket, Scaled
+from qnn_ep.compiler.padding.caches import SCATTERS, buffers
+from qnn_ep.compiler.padding.layouts import Bucket, Scaled, size_at
 from qnn_ep.compiler.padding.observation import Observation
 from qnn_ep.compiler.padding.padder import Padder
-from qnn_ep.compiler.padding.padding import Compute, Padding
+from qnn_ep.compiler.padding.padding import Padding
+from qnn_ep.compiler.padding.rules.caches import scatter_on_host
 from qnn_ep.compiler.padding.rules.table import RULES, with_leading
 from qnn_ep.compiler.padding.symbols import Symbols
 from qnn_ep.compiler.registry import require
 from qnn_ep.errors import Unsupported
 from qnn_ep.ir.source import SourceGraph, SourceNode
 from qnn_ep.ir.source.kinds import READS_ONLY_SHAPES
-from qnn_ep.ir.source.slicing import needed_for
+from qnn_ep.ir.source.slicing import computed_from, needed_for, part_of
 
 _DOMAINS = ("", "com.microsoft")
+_LEAST_HOST_OPSET = 9  # Shape arithmetic of an older one means the same in this.
 
 
 class Unpaddable(Unsupported):
@@ -31,53 +34,76 @@ class Unpaddable(Unsupported):
 
 def pad_graph(
     source: SourceGraph,
-    host: Collection[str],
+    of_sizes: Collection[str],
     observations: Sequence[Observation],
     symbols: Symbols,
     bucket: Bucket,
-) -> tuple[SourceGraph, Padding]:
-    """The graph at the bucket's sizes. Raises `Unsupported`."""
-    p = Padder(source, host, observations, symbols, bucket)
+) -> Padding:
+    """The graph at the bucket's sizes, with the host's part. Raises `Unsupported`."""
+    p = Padder(source, of_sizes, observations, symbols, bucket)
     for node in source.nodes:
         p.label = node.label
         try:
-            _visit(p, node, host)
+            _visit(p, node, of_sizes)
         except Unsupported as error:
             raise Unpaddable(node, error) from None
     outputs = {name: p.assembled.get(name) or _output(p, name) for name in source.outputs}
-    handed_out = tuple(dict.fromkeys(name for _, names in outputs.values() for name in names))
-    nodes = needed_for(handed_out, p.nodes)
+    wanted = (*outputs.values(), *p.host.checks)
+    read = {*wanted, *(name for node in needed_for(wanted, p.host.nodes) for name in node.reads)}
+    results = {name: on_host for name, on_host in p.handed.items() if on_host in read}
+    graph = _padded_graph(p, tuple(results))
+    for name in graph.inputs:
+        for flags in p.feeds[name].requirements:
+            p.host.require(flags)
+    for flags in (flags for name in source.inputs for flags in p.has_shape(name, p.layouts(name))):
+        p.host.require(flags)
+    p.host.close_requirements()
+    feeds = {name: p.feeds[name].value for name in graph.inputs}
+    checks = tuple(dict.fromkeys(p.host.checks))
+    before, after = _host_graphs(p, (*feeds.values(), *outputs.values(), *checks), results.values())
+    shapes = {
+        name: (tuple(size_at(n, bucket.least) for n in layouts), bucket.shape(layouts))
+        for name, layouts in zip(source.inputs, map(p.layouts, source.inputs), strict=True)
+    }
+    return Padding(shapes, before, graph, after, feeds | results, outputs, checks)
+
+
+def _padded_graph(p: Padder, outputs: tuple[str, ...]) -> SourceGraph:
+    nodes = needed_for(outputs, p.nodes)
     require(bool(nodes), "nothing is left for the NPU to compute")
     names = dict.fromkeys(name for node in nodes for name in (*node.reads, *node.outputs) if name)
-    feeds = {name: feed for name, feed in p.feeds.items() if name in names}
+    inputs = tuple(name for name in p.feeds if name in names)
     values = {name: p.values[name] for name in names}
-    graph = replace(
-        source, nodes=nodes, values=values, inputs=tuple(feeds), outputs=handed_out, cut_from=None
+    return replace(
+        p.source, nodes=nodes, values=values, inputs=inputs, outputs=outputs, cut_from=None
     )
-    shapes, host_graph = p.host_graph.opened(p.host_reads)
-    padding = Padding(
-        bucket,
-        symbols.axes,
-        {name: p.layouts(name) for name in source.inputs},
-        shapes,
-        host_graph,
-        list(p.guards.values()),
-        feeds,
-        {name: v for name, v in values.items() if v.is_constant and name not in source.values},
-        {name: compute for name, (compute, _) in outputs.items()},
-        p.padded_inputs,
-        p.cut_outputs,
-    )
-    return graph, padding
 
 
-def _visit(p: Padder, node: SourceNode, host: Collection[str]) -> None:
+def _host_graphs(
+    p: Padder, wanted: Sequence[str], results: Iterable[str]
+) -> tuple[SourceGraph, SourceGraph]:
+    """The nodes that can run before the padded graph, and those that need its `results`."""
+    nodes = needed_for(wanted, p.host.nodes)
+    late = computed_from(results, nodes)
+    opsets = {**p.source.opsets, "": max(p.source.opsets.get("", 0), _LEAST_HOST_OPSET)}
+    whole = replace(
+        p.source,
+        nodes=nodes,
+        values=p.host.values,
+        outputs=(*wanted,),
+        opsets=opsets,
+        cut_from=None,
+    )
+    return part_of(whole, set(nodes).difference(late)), part_of(whole, late)
+
+
+def _visit(p: Padder, node: SourceNode, of_sizes: Collection[str]) -> None:
     made = [name for name in node.outputs if name]
     if node.op in READS_ONLY_SHAPES and not p.is_on_host(node.inputs[0]):
-        p.host_graph.add_shape(node, p.layouts(node.inputs[0]))
+        p.host.adopt_shape(node, p.layouts(node.inputs[0]))
         return
-    p.host_graph.add(node)
-    if all(name in host for name in made):
+    p.host.adopt(node)
+    if all(name in of_sizes for name in made):
         return
     rule = RULES.get(node.op) if node.domain in _DOMAINS else None
     changing = (
@@ -85,9 +111,11 @@ def _visit(p: Padder, node: SourceNode, host: Collection[str]) -> None:
     )
     has_buffer = node.op == "GroupQueryAttention"  # Its rule also crops a fixed one.
     is_plain = not (any(changing) or any(map(p.padded_axes, node.reads)) or has_buffer)
-    if is_plain and all(p.is_fixed(name) for name in node.reads if name in host):
+    if is_plain and all(p.is_fixed(name) for name in node.reads if name in of_sizes):
         rule = None
     (rule or _without_padding)(p, node)
+    if not rule and node.op in SCATTERS and buffers(p.source, [node]):
+        scatter_on_host(p, node)
     for name in (name for name in made if name in p.results):
         _confirm(p, name)
 
@@ -107,15 +135,10 @@ def _confirm(p: Padder, name: str) -> None:
     for layout, history in zip(layouts, seen, strict=True):
         p.symbols.learn(history, layout)
         if isinstance(layout, Scaled) and p.bucket.is_padded(layout):  # A window needs its span.
-            p.guards["not empty", layout] = lambda run, n=layout: run.size(n) > 0  # type: ignore[misc]
+            p.host.require(p.host.Greater(p.host.size(layout), 0))
 
 
-def _output(p: Padder, name: str) -> tuple[Compute, list[str]]:
-    if p.is_fed(name):
-        return p.reader(name), []
-    maker = p.source.producers[name]
-    if maker.op == "Identity" and maker.inputs[0] in p.source.inputs:
-        return p.reader(maker.inputs[0]), []
-    y = p.handed_out(p.results[name])
-    p.cut_outputs[name] = y.name, y.layouts
-    return lambda run: run.cut(run.results[y.name], y.layouts), [y.name]
+def _output(p: Padder, name: str) -> str:
+    maker = p.source.producers.get(name)
+    is_input = maker and maker.op == "Identity" and maker.inputs[0] in p.source.inputs
+    return p.on_host(maker.inputs[0] if maker and is_input else name)

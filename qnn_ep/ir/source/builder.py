@@ -10,11 +10,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from qnn_ep.ir.source.graph import ELEMENT_TYPES, SourceNode, Value, array_value
+from qnn_ep.ir.source.graph import DTYPES, ELEMENT_TYPES, SourceNode, Value, array_value
 from qnn_ep.ir.tensor import Array, DType
 
 # A value's name, or the elements of a constant. Python's numbers become int64 and float32.
 Operand: TypeAlias = str | int | float | list[int] | Array
+
+# Of the operators whose result does not have the type of an operand.
+_RESULT_TYPES = {"Shape": ELEMENT_TYPES[np.dtype(np.int64)]} | dict.fromkeys(
+    ("Equal", "Greater", "IsInf", "IsNaN", "Less"), ELEMENT_TYPES[np.dtype(bool)]
+)
 
 
 class GraphBuilder:
@@ -40,6 +45,9 @@ class GraphBuilder:
         if key not in self._made:
             name = self._made[key] = self.new_name()
             self.nodes.append(SourceNode(op, inputs, (name,), attributes, name=name))
+            code = attributes.get("to") or _RESULT_TYPES.get(op)
+            code = code or self.values[inputs[1 if op == "Where" else 0]].element_type
+            self.values[name] = Value(name, code, DTYPES.get(code), None)
         return self._made[key]
 
     def constant(self, elements: int | float | list[int] | Array) -> str:
@@ -51,8 +59,12 @@ class GraphBuilder:
             self.values[name] = replace(array_value(name, array), is_constant=True)
         return self._made[key]
 
-    def cast(self, x: Operand, dtype: DType) -> str:
-        return self.add("Cast", x, to=ELEMENT_TYPES[dtype])
+    def cast(self, x: str, dtype: DType) -> str:
+        return (
+            x
+            if self.values[x].element_type == ELEMENT_TYPES[dtype]
+            else self.add("Cast", x, to=ELEMENT_TYPES[dtype])
+        )
 
     def new_name(self) -> str:
         return f"{self._prefix} {next(self._numbers)}"

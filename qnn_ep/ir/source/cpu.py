@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state
 
 from qnn_ep.ir.source import messages
-from qnn_ep.ir.source.graph import PACKED, SourceGraph, Value
+from qnn_ep.ir.source.graph import PACKED, SourceGraph, SourceNode, Value
 from qnn_ep.ir.tensor import Array, Shape
 
 # Larger constants are fed like inputs: that copies nothing, and has no limit of 2 GB.
@@ -43,9 +44,9 @@ def cpu_session(
 class CpuGraph:
     """Takes inputs of any shape."""
 
-    def __init__(self, graph: SourceGraph, threads: int = 0) -> None:
-        self._fed, model = _model(graph, messages.declared)
-        self._session, self._outputs = cpu_session(model, threads=threads), graph.outputs
+    def __init__(self, graph: SourceGraph) -> None:
+        self._fed, model = serialized(graph)
+        self._session, self._outputs = cpu_session(model), graph.outputs
 
     def run(self, values: Mapping[str, Value], seconds: float | None = None) -> dict[str, Array]:
         """`values` has the data of the inputs and of the constants. After `seconds`, it fails."""
@@ -61,13 +62,15 @@ class CpuGraph:
 
 def inferred_shapes(graph: SourceGraph) -> dict[str, Shape]:
     """Of the outputs whose shapes follow from those of the inputs. Nothing is run."""
-    outputs = cpu_session(_model(graph, _declared_if_fixed)[1]).get_outputs()
+    outputs = cpu_session(serialized(graph, _declared_if_fixed)[1]).get_outputs()
     # ONNX Runtime reports an unknown rank as a scalar's.
     known = (y for y in outputs if y.shape or graph.values[y.name].shape == ())
     return {y.name: tuple(y.shape) for y in known if all(isinstance(n, int) for n in y.shape)}
 
 
-def _model(graph: SourceGraph, declare: Callable[[Value], Any]) -> tuple[list[str], bytes]:
+def serialized(
+    graph: SourceGraph, declare: Callable[[Value], Any] = messages.declared
+) -> tuple[list[str], bytes]:
     """The names of its inputs, and the model."""
     needed = dict.fromkeys(name for node in graph.nodes for name in node.reads)
     free = [graph.values[name] for name in needed if name not in graph.producers]
@@ -77,13 +80,18 @@ def _model(graph: SourceGraph, declare: Callable[[Value], Any]) -> tuple[list[st
         opset_import=[{"domain": d, "version": v} for d, v in graph.opsets.items()],
         graph={
             "name": "graph",
-            "node": [messages.node_message(node) for node in graph.nodes],
+            "node": list(map(_named, graph.nodes, itertools.count())),
             "input": list(map(declare, fed)),
             "output": [{"name": name} for name in graph.outputs],
             "initializer": [messages.initializer(value) for value in free if _is_inline(value)],
         },
     )
     return [value.name for value in fed], model.SerializeToString()
+
+
+def _named(node: SourceNode, number: int) -> dict[str, Any]:
+    """Errors show the name, which must be unique."""
+    return {"name": f"{node.label}#{number}", **messages.node_message(node)}
 
 
 def _is_inline(value: Value) -> bool:

@@ -1,9 +1,12 @@
-"""The part of a graph that some of its values depend on."""
+"""Parts of a graph. Nodes are given and returned in an order in which they can run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Protocol, TypeVar
+
+from qnn_ep.ir.source.graph import SourceGraph, SourceNode
 
 
 class _Node(Protocol):
@@ -17,13 +20,31 @@ _AnyNode = TypeVar("_AnyNode", bound=_Node)
 
 
 def needed_for(names: Iterable[str], nodes: Iterable[_AnyNode]) -> list[_AnyNode]:
-    """Those of the nodes that the values are computed by, in their order.
-
-    Each of `nodes` comes after those that it reads.
-    """
+    """Those of the nodes that the values are computed by, in their order."""
     needed, kept = set(names), []
     for node in reversed(list(nodes)):
         if not needed.isdisjoint(node.outputs):
             needed.update(node.reads)
             kept.append(node)
     return kept[::-1]
+
+
+def computed_from(names: Iterable[str], nodes: Iterable[_AnyNode]) -> list[_AnyNode]:
+    """Those of the nodes that depend on the values, in their order."""
+    reached, found = set(names), []
+    for node in nodes:
+        if not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+            found.append(node)
+    return found
+
+
+def part_of(graph: SourceGraph, nodes: Collection[SourceNode]) -> SourceGraph:
+    """These nodes by themselves. The outputs are what other nodes or the caller read."""
+    members = set(nodes)
+    ordered = [node for node in graph.nodes if node in members]
+    made = dict.fromkeys(name for node in ordered for name in node.outputs if name)
+    read = dict.fromkeys(name for node in ordered for name in node.reads if name not in made)
+    inputs = (name for name in read if not graph.values[name].is_constant)
+    outputs = (y for y in made if y in graph.output_names or not members >= {*graph.readers[y]})
+    return replace(graph, nodes=ordered, inputs=tuple(inputs), outputs=tuple(outputs))

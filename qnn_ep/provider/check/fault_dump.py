@@ -48,7 +48,7 @@ def dump_wrong_result(trials: Trials, repair: Repair, culprits: Sequence[Lowered
         label = culprits[-1].unit.root.label
         with new_dump(trials.replanning.planning.connection, label) as (backend, dump):
             twin = replace(variant, executable=backend.compile(variant.graph, "fault"))
-            twin.run(label, inputs, NO_CHECKS, backend.run_untried)
+            twin.run(inputs, NO_CHECKS, backend.run_untried)
             for name, atol in tolerances.items():
                 if atol < np.inf:
                     append_expected(dump.open(), name, exact[name], 0, atol)

@@ -76,7 +76,7 @@ class Search:
     def _changes_that_help(self, culprits: Sequence[Lowered]) -> Iterator[Change]:
         units = [item.unit.members for item in culprits]
         on_cpu = Change.of(Remedy.CPU, units)
-        traces = (variant.trace for variant in self._try(culprits).schedule.variants)
+        traces = (variant.trace for variant in self._try(culprits).pieces.variants)
         fired = {firing.rule for trace in traces for firing in trace}
         optional = (step.name for step in pipeline.OPTIMIZATIONS if step not in pipeline.TIDYING)
         unoptimized = sorted({f"-{name}" for name in optional if name in fired})

@@ -24,7 +24,7 @@ from qnn_ep.provider.check.reference import Reference
 from qnn_ep.provider.check.replanning import Replanning
 from qnn_ep.provider.check.trials import Trial, Trials
 from qnn_ep.provider.planning import Planning
-from qnn_ep.provider.run.schedule import RunVariant, Schedule
+from qnn_ep.provider.run.pieces import Pieces, RunVariant
 
 _BAD_INDEX = re.compile(r"while running (Gather|Scatter)\w* node.* (indices|indice|index)\b", re.I)
 
@@ -50,15 +50,15 @@ class SelfCheck:
 
     def run(
         self,
-        schedule: Schedule,
+        pieces: Pieces,
         repair: Repair | None,
         values: Mapping[str, Value],
         run_variant: RunVariant,
         known: Sequence[Repair],
     ) -> Verdict:
-        """`schedule` has `repair` already. The `known` repairs have mended other shapes."""
+        """`pieces` has `repair` already. The `known` repairs have mended other shapes."""
         trials, start = self._trials(values), repair or Repair("")
-        first = trials.judge(schedule, start, run_variant)
+        first = trials.judge(pieces, start, run_variant)
         if not first.problem:
             return Verdict(first, repair, not trials.reference.says_nothing)
         for earlier in known:
@@ -101,7 +101,7 @@ class SelfCheck:
 
     def _run(self, variant: Variant, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
         execute = self.planning.connection.backend.run_untried
-        return variant.run(self.partition.label, arrays, NO_CHECKS, execute)
+        return variant.run(arrays, NO_CHECKS, execute)
 
     def _dump(self, trials: Trials, repair: Repair, culprits: Sequence[Lowered]) -> None:
         if self.planning.options.fault_dir:

@@ -16,11 +16,11 @@ from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.check.reference import Reference
 from qnn_ep.provider.check.replanning import Replanning
 from qnn_ep.provider.check.ties import Ties
-from qnn_ep.provider.run.schedule import RunVariant, Schedule
+from qnn_ep.provider.run.pieces import Pieces, RunVariant
 
 
 class Trial(NamedTuple):
-    schedule: Schedule
+    pieces: Pieces
     results: Mapping[str, Array]  # Empty if the run failed.
     problem: str | None
     # A hang, or a search that was cut short, may be the machine's doing. It is not kept.
@@ -37,24 +37,24 @@ class Trials:
     def _ties(self) -> Ties:
         return Ties(self.reference)
 
-    def judge(self, schedule: Schedule, repair: Repair, run_variant: RunVariant) -> Trial:
-        """One run of `schedule`, which is the whole partition with `repair`."""
-        trial = self._run(schedule, run_variant, self.reference.problem)
+    def judge(self, pieces: Pieces, repair: Repair, run_variant: RunVariant) -> Trial:
+        """One run of `pieces`, which is the whole partition with `repair`."""
+        trial = self._run(pieces, run_variant, self.reference.problem)
         if trial.problem and trial.results and self._ties and self._are_ties(trial, repair):
             return trial._replace(problem=None)
         return trial
 
     def whole(self, repair: Repair) -> Trial:
         plan = self.replanning.plan(repair)
-        trial = self.judge(Schedule(plan), repair, self.run_variant)
+        trial = self.judge(Pieces(plan), repair, self.run_variant)
         return trial._replace(is_provisional=trial.is_provisional or plan.is_provisional)
 
     def without(self, on_cpu: Collection[SourceNode], repair: Repair) -> Trial:
         """An experiment. Its graphs also hand out what near ties are judged by."""
         plan = self.replanning.experiment(repair, on_cpu, self._ties.exposed)
         if failed := [r for r in plan.refusals if r.stage is RefusedAt.FINALIZE]:
-            return Trial(Schedule(plan), {}, str(failed[0]), plan.is_provisional)
-        return self._run(Schedule(plan), self.run_variant, self._problem_beyond_ties)
+            return Trial(Pieces(plan), {}, str(failed[0]), plan.is_provisional)
+        return self._run(Pieces(plan), self.run_variant, self._problem_beyond_ties)
 
     def _problem_beyond_ties(self, results: Mapping[str, Array]) -> str | None:
         problem = self.reference.problem(results)
@@ -69,14 +69,14 @@ class Trials:
 
     def _run(
         self,
-        schedule: Schedule,
+        pieces: Pieces,
         run_variant: RunVariant,
         problem_of: Callable[[Mapping[str, Array]], str | None],
     ) -> Trial:
         try:
-            results = schedule.run(self.reference.values, run_variant)
+            results = pieces.run(self.reference.values, run_variant)
         except (BackendDied, CallError) as error:
-            return Trial(schedule, {}, str(error), isinstance(error, BackendDied) and error.hung)
+            return Trial(pieces, {}, str(error), isinstance(error, BackendDied) and error.hung)
         except ORT_ERRORS as error:
-            return Trial(schedule, {}, f"a CPU node fails on the NPU's results: {error}")
-        return Trial(schedule, results, problem_of(results))
+            return Trial(pieces, {}, f"a CPU node fails on the NPU's results: {error}")
+        return Trial(pieces, results, problem_of(results))

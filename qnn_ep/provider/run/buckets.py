@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qnn_ep.compiler.padding.caches import cache_inputs
 from qnn_ep.compiler.padding.observation import Observation, host_values, observe
-from qnn_ep.compiler.padding.symbols import Symbols, cache_inputs
+from qnn_ep.compiler.padding.symbols import Symbols
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import Unsupported
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value, array_value
@@ -42,7 +43,7 @@ class Bucketing:
     _refusals: int = 0
     _runs: list[Observation | Mapping[str, Value]] = field(default_factory=list)
 
-    def padded(self, values: Mapping[str, Value]) -> tuple[SourceGraph, Padding] | None:
+    def padded(self, values: Mapping[str, Value]) -> Padding | None:
         """For inputs that no graph takes yet. None if they are to get one of their own."""
         graph = self.partition.subgraph(self.model, values, bake=False)
         if not self._runs and any(_buffer_rows(graph, node) for node in _grouped_attention(graph)):
@@ -68,7 +69,7 @@ class Bucketing:
 
     def attempt(
         self, values: Mapping[str, Value], *, even_if_needless: bool = False
-    ) -> tuple[SourceGraph, Padding] | None:
+    ) -> Padding | None:
         """None if it is refused, if the model fails on these, or if the caller pads already."""
         from qnn_ep.compiler.padding.walk import pad_graph
 
@@ -94,8 +95,8 @@ class Bucketing:
         if is_needless and not (even_if_needless or _has_idle_rows(graph, now)):
             return None
         try:
-            padded, padding = pad_graph(graph, host, runs, symbols, buckets[-1])
-            _check_for_leaks(graph, padded, padding, values)
+            padding = pad_graph(graph, host, runs, symbols, buckets[-1])
+            _check_for_leaks(graph, padding, values)
         except Unsupported as error:
             self.refuse(str(error))
             return None
@@ -103,7 +104,7 @@ class Bucketing:
             logging.getLogger("qnn_ep").debug("padding failed", exc_info=True)
             self.refuse(f"{LEAK}, or is not valid: {' '.join(repr(error).split())}")
             return None
-        return padded, padding
+        return padding
 
 
 def _grouped_attention(graph: SourceGraph) -> list[SourceNode]:
@@ -125,7 +126,7 @@ def _has_idle_rows(graph: SourceGraph, run: Observation) -> bool:
 
 
 def _stand_in(name: str, array: Array) -> Value:
-    """Floats in any number decide no shape, so zeros that take no memory will do for them."""
+    """A large float tensor holds no sizes, so zeros, which take no memory, can stand in for it."""
     value = array_value(name, array)
     if array.dtype.kind != "f" or array.size <= _SHORT_FLOATS:
         return replace(value, data=array.copy())
@@ -142,17 +143,21 @@ def _observed(
         return None
 
 
-def _check_for_leaks(
-    graph: SourceGraph, padded: SourceGraph, padding: Padding, values: Mapping[str, Value]
-) -> None:
+def _check_for_leaks(graph: SourceGraph, padding: Padding, values: Mapping[str, Value]) -> None:
     """The CPU provider runs both graphs. The self-check then holds the NPU to the padded one."""
+    from qnn_ep.compiler.padding.host import UNMET
     from qnn_ep.provider.check.reference import Reference
 
-    if not (started := padding.start(values)):
-        raise Unsupported("a value that follows from the shapes is out of the NPU's range")
-    run, given = started
-    results = Reference(padded, given, (), lambda name: False).expected
-    require_no_leak(graph, values, padding.finish(run, results))
+    try:
+        host, given = padding.start(values)
+    except ORT_ERRORS as error:
+        if UNMET not in str(error):
+            raise
+        raise Unsupported(
+            "a value that follows from the shapes is out of the NPU's range"
+        ) from None
+    results = Reference(padding.graph, given, (), lambda name: False).expected
+    require_no_leak(graph, values, padding.finish(host, results))
 
 
 def require_no_leak(

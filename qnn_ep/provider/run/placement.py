@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from qnn_ep.compiler.partition.plan import Partition, Refusal, RefusedAt
-from qnn_ep.provider.run.node import FusedNode, Status
+from qnn_ep.provider.check.checked import Status
+from qnn_ep.provider.run.node import FusedNode
 
 _FOLLOWS = "its partition cannot be compiled for these shapes"
 
@@ -19,8 +20,8 @@ def where_it_runs(fused: FusedNode) -> tuple[list[Partition], list[Refusal]]:
         return [], [
             found.get(n) or Refusal(n, RefusedAt.FOLLOWS, _FOLLOWS, root) for n in partition.nodes
         ]
-    schedules = [each.schedule for each in fused.specializations]
-    worst = max(schedules, key=lambda x: (len(x.refusals), len(x.partitions)), default=None)
+    forms = (runner.checked.pieces for runner in fused.runners)
+    worst = max(forms, key=lambda x: (len(x.refusals), len(x.partitions)), default=None)
     if worst is None or worst.sole_variant:
         return [partition], []
     pieces = [replace(p, is_dynamic=partition.is_dynamic, variants=()) for p in worst.partitions]
@@ -28,5 +29,5 @@ def where_it_runs(fused: FusedNode) -> tuple[list[Partition], list[Refusal]]:
 
 
 def least_status(fused: FusedNode) -> str:
-    statuses = {each.status for each in fused.specializations}
+    statuses = {runner.checked.status for runner in fused.runners}
     return next((status for status in Status if status in statuses), Status.UNTRIED).value

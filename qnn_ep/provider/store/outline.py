@@ -27,10 +27,10 @@ from qnn_ep.errors import Error
 from qnn_ep.ir.source import SourceGraph, SourceNode, messages
 from qnn_ep.ir.source.reading import read_value
 from qnn_ep.options import Options, parse_options
-from qnn_ep.provider.check.overflow import may_overflow
 from qnn_ep.provider.store import cache
 from qnn_ep.provider.store.cache_limit import mark_used
 from qnn_ep.provider.store.fingerprint import builder_versions, digest, package_state
+from qnn_ep.provider.store.weights import needs_weights_later
 from qnn_ep.saver import recording
 
 _LOCATING_OPTIONS = ("cache_dir", "backend_path", "backend_type")
@@ -121,7 +121,7 @@ def _external_data(model: Path) -> list[Path]:
 def _stands_alone(plan: Plan) -> bool:
     """Whether no run can need a large constant, and the outline can declare all its values."""
     graph = plan.graph
-    if any(p.is_dynamic or may_overflow(graph, p) for p in plan.partitions):
+    if any(p.is_dynamic or needs_weights_later(graph, p) for p in plan.partitions):
         return False
     if not plan.partitions or any(node.provider for node in graph.nodes):
         return False

@@ -10,11 +10,18 @@ from math import prod
 import numpy as np
 
 from qnn_ep._util.spill import spill
+from qnn_ep.compiler.padding.caches import buffers
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.ir.source import SourceGraph, Value
 from qnn_ep.ir.tensor import Array
+from qnn_ep.provider.check.overflow import may_overflow
 
 _ALIGNMENT = 64  # As the CPU provider's kernels expect of a tensor.
+
+
+def needs_weights_later(graph: SourceGraph, partition: Partition) -> bool:
+    """Even after its check: to confirm an integer at its limit, or to compile for a bound cache."""
+    return may_overflow(graph, partition) or bool(buffers(graph, partition.nodes))
 
 
 def spilled_constants(graph: SourceGraph, partition: Partition) -> Mapping[str, Value]:

@@ -56,13 +56,13 @@ def run_sizes(m, runs, **options):
         is_float = all(y.dtype.kind == "f" for y in expected)
         assert_outputs(session, feed, expected, atol=4e-3 * scale if is_float else 0)
     (node,) = provider_of(session).nodes
-    return SimpleNamespace(bucketing=node.bucketing, specializations=node.specializations)
+    return SimpleNamespace(bucketing=node.bucketing, runners=node.runners)
 
 
 def check_padded(m, runs=None, graphs=1, **options):
     node = run_sizes(m, runs or [{"n": n} for n in LENGTHS], **options)
     assert node.bucketing.refusal == ""
-    assert [bool(each.padding) for each in node.specializations] == [True] * graphs + [False]
+    assert [bool(each.padding) for each in node.runners] == [True] * graphs + [False]
 
 
 def attend(m, x, mask=None):
@@ -205,7 +205,7 @@ def test_where_padding_could_leak_each_shape_is_compiled(reason):
     DECLINED[reason](m, m.floats(2, "n", 8))
     node = run_sizes(m, [{"n": n} for n in LENGTHS[:3]])
     assert re.search(reason, node.bucketing.refusal)
-    assert [each.padding for each in node.specializations] == [None] * 3
+    assert [each.padding for each in node.runners] == [None] * 3
 
 
 def test_a_rule_that_leaks_is_caught(monkeypatch):
@@ -286,8 +286,10 @@ def test_a_cache_grows_without_compiling_and_only_new_rows_leave_the_npu(name):
     DECODERS[name](m)
     node = run_sizes(m, CHAT)
     assert node.bucketing.refusal == ""
-    several, one, prompt = node.specializations
+    several, one, prompt = node.runners
     assert (bool(several.padding), bool(one.padding)) == (True, True)
-    rows = max(x.shape[2] for x in prompt.schedule.variants[0].inputs.values() if len(x.shape) > 2)
+    rows = max(
+        x.shape[2] for x in prompt.checked.pieces.variants[0].inputs.values() if len(x.shape) > 2
+    )
     assert rows < 200  # A buffer is cropped from the first run on.
-    assert all(np.prod(y.shape) <= 64 for y in one.schedule.variants[0].outputs.values())
+    assert all(np.prod(y.shape) <= 64 for y in one.checked.pieces.variants[0].outputs.values())

@@ -78,7 +78,7 @@ def test_a_right_graph_is_checked_once_and_then_runs_without_python(backend):
     assert_outputs(session, m.feed, reference(m))
     assert [p.check for p in state(session).partitions] == ["passed"]
     assert python_calls_during(lambda: session.run(None, m.feed)) == []
-    assert [node._constants for node in provider_of(session).nodes] == [{}]
+    assert [runner.constants for runner in provider_of(session).nodes[0].runners] == [{}]
 
 
 @pytest.mark.parametrize(

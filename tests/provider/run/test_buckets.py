@@ -146,7 +146,7 @@ def test_inputs_that_the_model_refuses_spoil_nothing():
         if count == 3:
             with pytest.raises(Exception, match=r"out of data bounds|out of range"):
                 session.run(None, {"ids": np.full(4, 99)})
-    assert sum(bool(x.padding) for x in provider_of(session).nodes[0].specializations) == 1
+    assert sum(bool(x.padding) for x in provider_of(session).nodes[0].runners) == 1
 
 
 def test_threads_share_a_padded_graph():

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qnn_ep.compiler.padding.host import INT64
 from qnn_ep.compiler.padding.layouts import Layout, Layouts, joined
 from qnn_ep.compiler.padding.padder import Padded, Padder
-from qnn_ep.compiler.padding.padding import Run
-from qnn_ep.compiler.padding.rules.moves import append_on_host
+from qnn_ep.compiler.padding.rules.caches import append_on_host, write_on_host
+from qnn_ep.compiler.padding.rules.indexing import check_indices, harmless_indices
 from qnn_ep.compiler.padding.rules.reductions import hidden
-from qnn_ep.compiler.padding.rules.table import aligned, optional, packed, pads, replaced
+from qnn_ep.compiler.padding.rules.table import aligned, optional, packed, pads, replaced, within
 from qnn_ep.compiler.registry import require
-from qnn_ep.errors import InputError
 from qnn_ep.ir.source import ELEMENT_TYPES, SourceNode
-from qnn_ep.ir.tensor import Array
 
 _CONTRIB = "com.microsoft"
 
@@ -138,19 +137,35 @@ def rotary_embedding(p: Padder, node: SourceNode) -> None:
     x = packed(p, node.inputs[0], [-2])
     _require_fixed_heads(p, x.layouts)
     tokens, others = (x.layouts[0], x.layouts[-2]), node.inputs[1:]
-    if node.domain == _CONTRIB:  # One number is the position of the first token.
-        is_first = len(p.layouts(others[0])) < 2
-        positions = p.operand(others[0]) if is_first else aligned(p, others[0], tokens)
-        operands = [positions, *p.operands(others[1:])]
-        require(
-            all(x and p.bucket.is_packed(x.layouts[0]) for x in operands[1:]),
-            "its tables have gaps",
-        )
+    if node.domain == _CONTRIB:
+        tables = [p.operand(name) for name in others[1:]]
+        require(all(p.bucket.is_packed(x.layouts[0]) for x in tables), "its tables have gaps")
+        operands = [_rotary_positions(p, others[0], tokens, tables[0].layouts[0]), *tables]
     elif optional(node, 3):
-        operands = [*(packed(p, name, [0]) for name in others[:2]), aligned(p, others[2], tokens)]
+        tables = [packed(p, name, [0]) for name in others[:2]]
+        operands = [*tables, _rotary_positions(p, others[2], tokens, tables[0].layouts[0])]
     else:
-        operands = [aligned(p, name, (*tokens, p.layouts(name)[-1])) for name in others[:2]]
+        operands = [
+            p.operand(name, within(p.layouts(name), (*tokens, p.layouts(name)[-1])))
+            for name in others[:2]
+        ]
     p.keep(node, [x, *operands], x.layouts)
+
+
+def _rotary_positions(p: Padder, name: str, tokens: Layouts, table: Layout) -> Padded:
+    """Padded tokens repeat the last true position, since the next may be beyond the table."""
+    if len(p.layouts(name)) == 2:
+        check_indices(p, name, table)
+        return harmless_indices(p, p.operand(name, within(p.layouts(name), tokens)))
+    host, first = p.host, p.operand(name)  # One number, which is the position of the first token.
+    if p.bucket.is_padded(table):
+        end = host.Add(host.cast(p.on_host(name), INT64), host.size(tokens[1]))
+        is_beyond = host.Greater(end, host.size(table))
+        host.check(host.Not(is_beyond), f"a position of '{p.label}' is beyond its table")
+    if not p.bucket.is_padded(tokens[1]):
+        return first
+    steps = host.Expand(host.sources(tokens[1]), list(p.bucket.shape(tokens)))
+    return p.emit("Add", [first, p.feed(steps, tokens, p.dtype(name))], tokens)
 
 
 @pads("GroupQueryAttention")
@@ -171,7 +186,9 @@ def group_query_attention(p: Padder, node: SourceNode) -> None:
     total = p.layout_for(p.entries(length)[0])
     p.expect(length, [total])
     is_first = p.entries(length)[0][-1] == p.symbols.history_of(tokens)[-1]
-    p.guards["first", total, tokens] = lambda run: (run.size(total) == run.size(tokens)) == is_first
+    host = p.host
+    is_prompt = host.Equal(host.size(total), host.size(tokens))
+    host.require(is_prompt if is_first else host.Not(is_prompt))
 
     # A first prompt starts at 0. Other tokens end at `last`, so padded ones must end later.
     last, spare = p.operand(node.inputs[5]), p.bucket.capacity(tokens)
@@ -180,16 +197,11 @@ def group_query_attention(p: Padder, node: SourceNode) -> None:
         room += spare
     padded_last = last
     if not is_first and p.bucket.is_padded(tokens):
-        more = p.once(
-            ("more", tokens),
-            lambda: p.feed(lambda run: np.array(spare - run.size(tokens)), (), p.dtype(last.name)),
-        )
+        more = p.feed(host.scalar(host.Sub(spare, host.size(tokens))), (), p.dtype(last.name))
         padded_last = p.once((last.name, tokens), lambda: p.emit("Add", [last, more], last.layouts))
     buffers = [_buffer(p, name, batch, room) for name in caches]
-    tables, positions = (
-        p.unpadded(optional(node, i) for i in (7, 8)),
-        aligned(p, optional(node, 9), (batch, tokens)),
-    )
+    positions = aligned(p, optional(node, 9), (batch, tokens))
+    tables = [_rotary_table(p, optional(node, place), total, room) for place in (7, 8)]
     operands = [
         q,
         *new,
@@ -217,19 +229,40 @@ def group_query_attention(p: Padder, node: SourceNode) -> None:
             num_heads=heads, rotary_embedding_dim=2 * p.bucket.capacity(cos.layouts[1]),
             interleaved=node.attributes.get("rotary_interleaved", 0),
         )  # fmt: skip
+    ends = host.Expand(host.size(tokens), host.size(batch))
+    if not is_first:
+        ends = host.Add(host.flat(host.cast(p.on_host(node.inputs[5]), INT64)), 1)
     for cache, present, rows in zip(caches, presents, (keys, values), strict=True):
-        _write_on_host(p, present, cache, rows, total, None if is_first else last)
+        write_on_host(p, present, cache, rows, total, ends)
+
+
+def _rotary_table(p: Padder, name: str, total: Layout, room: int) -> Padded | None:
+    """With a row for each padded position too."""
+    (table,) = p.unpadded([name])
+    if not table or (rows := p.bucket.capacity(table.layouts[0])) >= room:
+        return table
+    p.host.require(p.host.Less(p.host.size(total), rows + 1))
+    layouts = room, *table.layouts[1:]
+
+    def longer() -> Padded:
+        zeros = np.zeros((room - rows, *p.bucket.shape(layouts[1:])), p.dtype(name))
+        return p.emit("Concat", [table, p.constant(zeros)], layouts, axis=0)
+
+    return p.once((table.name, room), longer)
 
 
 def _buffer(p: Padder, cache: str, batch: Layout, room: int) -> Padded:
-    _, heads, _, depth = p.layouts(cache)
-    read, layouts = p.reader(cache), (batch, heads, room, depth)
-
-    def compute(run: Run) -> Array:
-        rows = run.pad(read(run)[:, :, :room], (batch,))
-        return np.pad(rows, ((0, 0), (0, 0), (0, room - rows.shape[2]), (0, 0)))
-
-    return p.feed(compute, layouts, p.dtype(cache))
+    """Its first `room` rows. Those beyond its content do not count, whatever they hold."""
+    host, (_, heads, length, depth) = p.host, p.layouts(cache)
+    layouts, dtype = (batch, heads, room, depth), p.dtype(cache)
+    if not p.bucket.capacity(length):
+        zeros = host.Expand(np.zeros((), dtype), list(p.bucket.shape(layouts)))
+        return p.feed(zeros, layouts, dtype)
+    if isinstance(length, int) and length >= room and not p.bucket.is_padded(batch):
+        whole = p.operand(cache, (batch, heads, length, depth))  # The host need not copy it.
+        return whole if length == room else _columns(p, whole, 2, 0, room)
+    rows = host.smaller(host.indices(room), host.Sub(host.size(length), 1))
+    return p.feed(host.Gather(host.pad(cache, (batch,)), rows, axis=2), layouts, dtype)
 
 
 def _positions(p: Padder, batch: Layout, tokens: Layout, last: Padded | None) -> Padded:
@@ -243,30 +276,3 @@ def _positions(p: Padder, batch: Layout, tokens: Layout, last: Padded | None) ->
         return p.emit("Add", [wide, p.constant(np.arange(1 - count, 1))], (batch, tokens))
 
     return p.once(("positions", batch, tokens, last), make)
-
-
-def _write_on_host(
-    p: Padder, present: str, cache: str, rows: Padded, total: Layout, last: Padded | None
-) -> None:
-    """The cache up to the new rows, then those, then zeros."""
-    read, rows, last = p.reader(cache), p.handed_out(rows), last and p.handed_out(last)
-
-    def compute(run: Run) -> Array:
-        past, new = read(run), run.cut(run.results[rows.name], rows.layouts)
-        (batch, heads, length, depth), count = past.shape, new.shape[1]
-        ends = (
-            run.cut(run.results[last.name], last.layouts).reshape(-1) + 1
-            if last
-            else [count] * batch
-        )
-        result = np.zeros((batch, heads, max(length, run.size(total)), depth), past.dtype)
-        for index, end in enumerate(ends):
-            if not count <= end <= result.shape[2]:
-                raise InputError(f"seqlens_k is {end - 1}, which is outside the cache '{cache}'")
-            result[index, :, : end - count] = past[index, :, : end - count]
-            result[index, :, end - count : end] = (
-                new[index].reshape(count, heads, depth).swapaxes(0, 1)
-            )
-        return result
-
-    p.assembled[present] = compute, [rows.name, *([last.name] if last else [])]

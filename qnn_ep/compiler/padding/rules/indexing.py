@@ -3,41 +3,48 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from qnn_ep.compiler.padding.layouts import Layout, Layouts, Scaled, merged
+from qnn_ep.compiler.padding.host import INT64
+from qnn_ep.compiler.padding.layouts import Layout, Layouts, Merged, Scaled, merged
 from qnn_ep.compiler.padding.padder import Padded, Padder
-from qnn_ep.compiler.padding.padding import Compute, Run
 from qnn_ep.compiler.padding.rules.table import common, listed, optional, packed, pads, replaced
 from qnn_ep.compiler.registry import require
 from qnn_ep.ir.source import SourceNode
-from qnn_ep.ir.tensor import INT32, Array
-
-_INT64 = np.dtype(np.int64)
+from qnn_ep.ir.tensor import FLOAT32, INT32, Array
 
 
 def _indices_into(p: Padder, name: str, layouts: Layouts, axis: Layout) -> Padded:
     """The indices `name`, as places on an axis that may be padded."""
+    host = p.host
     if not p.bucket.is_padded(axis):
-        return p.operand(name, layouts)
+        return harmless_indices(p, p.operand(name, layouts))
     if p.is_on_host(name):
         if p.is_fixed(name) and p.bucket.is_packed(axis) and p.pinned(name).min(initial=0) >= 0:
-            largest = p.pinned(name).max(initial=0)
-            p.guards[axis, "over", largest] = lambda run: bool(largest < run.size(axis))
+            host.require(host.Greater(host.size(axis), int(p.pinned(name).max(initial=0))))
             return p.operand(name, layouts)
-        read, key = p.reader(name), (p.host_graph.name(name), axis)
-        return p.feed_indices(key, lambda run: run.places(axis)[read(run)], layouts)
-    capacity = p.bucket.capacity(axis)
+        return p.feed_indices(host.Gather(host.places(axis), p.on_host(name)), layouts)
+    check_indices(p, name, axis)
+    # The table's second half is for negative indices, which count from the true end.
+    capacity, places = p.bucket.capacity(axis), host.places(axis)
+    gap = host.Expand(0, host.Mul(host.Sub(capacity, host.size(axis)), 2))
+    table = p.feed(host.Concat(places, gap, places, axis=0), (2 * capacity,), INT32)
+    return p.emit("Gather", [table, harmless_indices(p, p.operand(name, layouts))], layouts)
 
-    def table(run: Run) -> Array:
-        """The second half is for negative indices, which count from the true end."""
-        places, gap = run.places(axis), capacity - run.size(axis)
-        return np.concatenate([places, np.zeros(2 * gap, int), places])
 
-    places = p.once(("places", axis), lambda: p.feed(table, (2 * capacity,), INT32))
-    return p.emit("Gather", [places, p.operand(name, layouts)], layouts)
+def check_indices(p: Padder, name: str, axis: Layout) -> None:
+    """The padded graph would take an index between the true size and the padded one."""
+    if p.bucket.is_padded(axis):
+        host, size = p.host, p.host.size(axis)
+        indices = host.cast(p.on_host(name), INT64)
+        fits = host.And(host.Less(indices, size), host.Not(host.Less(indices, host.Sub(0, size))))
+        host.check(fits, f"an index of '{p.label}' is out of range")
+
+
+def harmless_indices(p: Padder, indices: Padded) -> Padded:
+    """Unless the padding has copies of true indices, it may have some that are out of range."""
+    return indices if indices.has_copies else p.filled(indices, range(len(indices.layouts)))
 
 
 @pads("Gather")
@@ -50,7 +57,8 @@ def gather(p: Padder, node: SourceNode) -> None:
 @pads("GatherBlockQuantized")
 def gather_quantized(p: Padder, node: SourceNode) -> None:
     table, *scales = p.unpadded([node.inputs[0], *node.inputs[2:]])
-    indices, axis = p.operand(node.inputs[1]), node.attributes.get("gather_axis", 0)
+    indices = harmless_indices(p, p.operand(node.inputs[1]))
+    axis = node.attributes.get("gather_axis", 0)
     sizes = tuple(history[-1] for history in p.symbols.histories(node.outputs[0]))
     axis %= len(p.layouts(node.inputs[0]))
     layouts = (*sizes[:axis], *indices.layouts, *sizes[axis + len(indices.layouts) :])
@@ -74,20 +82,24 @@ def gather_nd(p: Padder, node: SourceNode) -> None:
     axes = x.layouts[batch:end]
     if any(map(p.bucket.is_padded, axes)):
         require(p.is_on_host(name), "it has run-time indices into an axis whose size changes")
-        read, rows = p.reader(name), (*layouts[:-1], *x.layouts[end:])
+        rows = (*layouts[:-1], *x.layouts[end:])
         is_laid_out = not batch and p.bucket.are_alike(merged(axes), merged(layouts[:-1]))
         if is_laid_out and _takes_all_in_order(p, name, axes):  # As PyTorch reads a mask.
             p.equate(merged(axes), merged(layouts[:-1]))
             p.results[node.outputs[0]] = p.emit("Reshape", [x, p.capacities(rows)], rows)
             return
-
-        def places(run: Run) -> Array:
-            return np.stack([run.places(n)[read(run)[..., i]] for i, n in enumerate(axes)], -1)
-
-        indices = p.feed_indices((p.host_graph.name(name), axes), places, layouts, _INT64)
+        places = p.host.Concat(*_places_of(p, name, axes), axis=len(layouts) - 1)
+        indices = p.feed_indices(places, layouts, INT64)
     else:
-        indices = p.operand(name, layouts)
+        indices = harmless_indices(p, p.operand(name, layouts))
     p.keep(node, [x, indices], (*layouts[:-1], *x.layouts[end:]))
+
+
+def _places_of(p: Padder, coordinates: str, axes: Layouts) -> list[str]:
+    """For each of the axes, the places on it. They keep a last axis, of one element."""
+    host, last = p.host, len(p.layouts(coordinates)) - 1
+    columns = (host.Gather(p.on_host(coordinates), [i], axis=last) for i in range(len(axes)))
+    return list(map(host.Gather, map(host.places, axes), columns))
 
 
 def _takes_all_in_order(p: Padder, indices: str, axes: Layouts) -> bool:
@@ -100,8 +112,10 @@ def _takes_all_in_order(p: Padder, indices: str, axes: Layouts) -> bool:
     shapes = zip(*map(p.symbols.history_of, axes), strict=True)
     if not all(map(is_grid, p.observed(indices), shapes)):
         return False
-    read, key = p.reader(indices), ("grid", p.host_graph.name(indices), axes)
-    p.guards[key] = lambda run: is_grid(read(run), run.shape(axes))
+    host, flat = p.host, p.host.constant(0)
+    for places, axis in zip(_places_of(p, indices, axes), axes, strict=True):
+        flat = host.Add(host.Mul(flat, p.bucket.capacity(axis)), places)
+    host.require_same(host.flat(flat), host.places(Merged(axes)))
     return True
 
 
@@ -122,28 +136,28 @@ def scatter_nd(p: Padder, node: SourceNode) -> None:
 @pads("Slice")
 def slice_(p: Padder, node: SourceNode) -> None:
     require(len(node.inputs) >= 3, "Slice before opset 10 is not padded")
-    x, bounds = p.operand(node.inputs[0]), node.inputs[1:3]
+    host, x, bounds = p.host, p.operand(node.inputs[0]), node.inputs[1:3]
     pairs = list(zip(*map(p.entries, bounds), strict=True))
     axes = [a % len(x.layouts) for a in listed(p, node, "axes", 3) or range(len(pairs))]
     steps = listed(p, node, "steps", 4) or [1] * len(pairs)
     sizes, kept = p.symbols.histories(node.outputs[0]), []
     for place, (axis, step, (starts, ends)) in enumerate(zip(axes, steps, pairs, strict=True)):
         layout = x.layouts[axis]
-        chosen = partial(_chosen, layout, p.reader(bounds[0]), p.reader(bounds[1]), place, step)
-        key = layout, *map(p.host_graph.name, bounds), place, step
+        first, last = (host.Gather(host.cast(p.on_host(n), INT64), [place]) for n in bounds)
+        chosen = host.Slice(host.places(layout), first, last, [0], [step])
         if isinstance(layout, int) and len(set(starts)) == len(set(ends)) == 1:
             picks = range(layout)[starts[0] : ends[0] : step]
             if not all(p.source.values[name].is_constant for name in bounds):
-                p.guards[key] = partial(_is_choice, chosen, picks)
+                host.require_same(chosen, host.constant(list(picks)))
             kept.append((starts[0], ends[0], axis, step))
         elif step == 1 and sizes[axis] == p.symbols.history_of(layout):
-            p.guards[key] = partial(_takes_all, chosen, layout)
+            host.require(host.Equal(host.Shape(chosen), host.size(layout)))
         else:
             new = p.symbols.find(sizes[axis])
             if new is None and step > 0:  # Every so many, with a fixed number left out at the ends.
                 new = Scaled(layout, plus=_offset(p, layout, sizes[axis], step), over=step)
             new = p.layout_for(sizes[axis]) if new is None else new
-            x = p.gathered(x, axis, p.feed_indices(key, partial(_places, chosen, layout), (new,)))
+            x = p.gathered(x, axis, p.feed_indices(chosen, (new,)))
     layouts = x.layouts
     for _, _, axis, _ in kept:
         layouts = replaced(layouts, axis, sizes[axis][-1])
@@ -155,24 +169,6 @@ def slice_(p: Padder, node: SourceNode) -> None:
 
 def _offset(p: Padder, layout: Layout, sizes: tuple[int, ...], step: int) -> int:
     return max(size * step - n for size, n in zip(sizes, p.symbols.history_of(layout), strict=True))
-
-
-def _chosen(
-    layout: Layout, starts: Compute, ends: Compute, place: int, step: int, run: Run
-) -> range:
-    return range(run.size(layout))[starts(run)[place] : ends(run)[place] : step]
-
-
-def _is_choice(chosen: partial[range], picks: range, run: Run) -> bool:
-    return chosen(run) == picks
-
-
-def _takes_all(chosen: partial[range], layout: Layout, run: Run) -> bool:
-    return len(chosen(run)) == run.size(layout)
-
-
-def _places(chosen: partial[range], layout: Layout, run: Run) -> Array:
-    return run.places(layout)[chosen(run)]
 
 
 @pads("Pad")
@@ -191,8 +187,8 @@ def pad(p: Padder, node: SourceNode) -> None:
         x = p.filled(x, (a for a in changing if pairs[a][1]), node.attributes.get("value", value))
     elif changing:
         for axis in changing:
-            key = x.layouts[axis], pairs.pop(axis), mode
-            x = p.gathered(x, axis, p.feed_indices(key, partial(_extended, *key), (layouts[axis],)))
+            places = _extended(p, node, x.layouts[axis], pairs.pop(axis))
+            x = p.gathered(x, axis, p.feed_indices(places, (layouts[axis],)))
         left = tuple(pairs.get(axis, (0, 0))[side] for side in (0, 1) for axis in axes)
         if others:
             others[0] = p.constant(np.array(left))
@@ -208,5 +204,9 @@ def _longer(layout: Layout, more: int) -> Layout:
     return Scaled(layout, plus=more) if more else layout
 
 
-def _extended(layout: Layout, widths: tuple[int, int], mode: str, run: Run) -> Array:
-    return np.pad(run.places(layout), widths, mode)  # type: ignore[call-overload,no-any-return]
+def _extended(p: Padder, node: SourceNode, layout: Layout, widths: tuple[int, int]) -> str:
+    """The places of the true elements, with the node's own kind of Pad around them."""
+    places, mode = p.host.cast(p.host.places(layout), FLOAT32), node.attributes["mode"]
+    if "pads" in node.attributes:
+        return p.host.Pad(places, pads=widths, mode=mode)
+    return p.host.Pad(places, list(widths), mode=mode)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from qnn_ep.compiler.padding.layouts import Layout, Layouts, Scaled, factors, joined, merged
-from qnn_ep.compiler.padding.padder import Padded, Padder
-from qnn_ep.compiler.padding.padding import Run
+from qnn_ep.compiler.padding.padder import Padder
+from qnn_ep.compiler.padding.rules.caches import append_on_host
 from qnn_ep.compiler.padding.rules.table import broadcast, listed, packed, pads, replaced
 from qnn_ep.compiler.padding.symbols import History
 from qnn_ep.compiler.registry import require
@@ -38,7 +38,7 @@ def squeeze(p: Padder, node: SourceNode) -> None:
     if not axes:  # It drops whichever axes happen to have one element.
         axes = [axis for axis, layout in enumerate(x.layouts) if layout == 1]
         for layout in (layout for layout in x.layouts if layout != 1):
-            p.guards["not one", layout] = lambda run, n=layout: run.size(n) != 1  # type: ignore[misc]
+            p.host.require(p.host.Not(p.host.Equal(p.host.size(layout), 1)))
     rank = len(x.layouts)
     kept = tuple(n for a, n in enumerate(x.layouts) if a not in axes and a - rank not in axes)
     require(not any(p.bucket.is_padded(x.layouts[a]) for a in axes), "it drops a changing axis")
@@ -141,19 +141,6 @@ def concat(p: Padder, node: SourceNode) -> None:
     p.keep(node, parts, replaced(shared, axis, joined(shape[axis] for shape in shapes)))
     if node.inputs[0] in p.source.inputs and parts[1:] and not any(map(p.is_fed, node.inputs[1:])):
         append_on_host(p, node.outputs[0], node.inputs[0], parts[1:], axis)
-
-
-def append_on_host(p: Padder, output: str, cache: str, rows: Sequence[Padded], axis: int) -> None:
-    """An output that starts with a copy of an input. The NPU hands out only the new rows."""
-    if output not in p.source.output_names or any(p.values[x.name].is_constant for x in rows):
-        return
-    read, rows = p.reader(cache), list(map(p.handed_out, rows))
-
-    def compute(run: Run) -> Array:
-        new = (run.cut(run.results[x.name], x.layouts) for x in rows)
-        return np.concatenate([read(run), *new], axis)
-
-    p.assembled[output] = compute, [x.name for x in rows]
 
 
 @pads("Split")

@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from qnn_ep.compiler.padding.host import FLOAT64
 from qnn_ep.compiler.padding.layouts import Layout, Layouts, merged
 from qnn_ep.compiler.padding.padder import Padded, Padder
 from qnn_ep.compiler.padding.rules.table import aligned, listed, pads, repeating, replaced
@@ -48,12 +49,12 @@ def _true_mean(p: Padder, mean: Padded, over: Sequence[Layout]) -> Padded:
     if not p.bucket.is_padded(count):
         return mean
     require(dtype.kind == "f", "it takes a mean of integers along an axis whose size changes")
-    capacity = p.bucket.capacity(count)
-    factor = p.once(
-        ("share", count, dtype),
-        lambda: p.feed(lambda run: np.array(capacity / run.size(count)), (), dtype),
-    )
-    return p.emit("Mul", [mean, factor], mean.layouts)
+    return p.emit("Mul", [mean, p.feed(_padded_over_true(p, count), (), dtype)], mean.layouts)
+
+
+def _padded_over_true(p: Padder, layout: Layout) -> str:
+    size = p.host.cast(p.host.scalar(p.host.size(layout)), FLOAT64)
+    return p.host.Div(np.array(p.bucket.capacity(layout), FLOAT64), size)
 
 
 @pads("InstanceNormalization")
@@ -69,8 +70,8 @@ def instance_norm(p: Padder, node: SourceNode) -> None:
     mean = _true_mean(p, p.emit("GlobalAveragePool", [p.filled(x, axes)], column), layouts[2:])
     centred = p.filled(p.emit("Sub", [x, mean], layouts), axes)
     count, dtype = merged(layouts[2:]), p.dtype(x.name)
-    capacity, by_channel = p.bucket.capacity(count), (layouts[1], *[1] * len(axes))
-    factor = p.feed(lambda run: np.sqrt(np.array(capacity / run.size(count))), (), dtype)
+    by_channel = (layouts[1], *[1] * len(axes))
+    factor = p.feed(p.host.Sqrt(_padded_over_true(p, count)), (), dtype)
     _, gain, shift = map(p.operand, node.inputs)
     no_shift = p.constant(np.zeros(p.bucket.shape(shift.layouts), dtype))
     y = p.keep(node, [p.emit("Mul", [centred, factor], layouts), gain, no_shift], layouts)
@@ -87,7 +88,7 @@ def position_of_extreme(p: Padder, node: SourceNode) -> None:
     x = repeating(p, node.inputs[0], [axis])
     y = p.keep(node, [x], _reduced(x.layouts, [axis], node.attributes.get("keepdims", 1)))
     if p.bucket.is_padded(layout := x.layouts[axis]):
-        last = p.feed(lambda run: np.array(run.size(layout) - 1), (), p.dtype(y.name))
+        last = p.feed(p.host.scalar(p.host.Sub(p.host.size(layout), 1)), (), p.dtype(y.name))
         is_true = p.emit("Less", [y, last], y.layouts, np.dtype(bool))
         p.results[node.outputs[0]] = p.emit("Where", [is_true, y, last], y.layouts, p.dtype(y.name))
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qnn_ep.compiler.padding.host import FLOAT64, INT64
 from qnn_ep.compiler.padding.layouts import Layout, Layouts, Scaled
 from qnn_ep.compiler.padding.padder import Padded, Padder
-from qnn_ep.compiler.padding.padding import Run
 from qnn_ep.compiler.padding.rules.table import optional, packed, pads, repeating, replaced
 from qnn_ep.compiler.registry import require
 from qnn_ep.ir.source import SourceNode
-from qnn_ep.ir.tensor import Array
+from qnn_ep.ir.tensor import INT32
 
 _SHIFTS_WITH_NO_SIZE = ("asymmetric", "half_pixel", "pytorch_half_pixel")
 
@@ -83,18 +83,17 @@ def sliding(p: Padder, node: SourceNode) -> None:
 
 def _without_counting_padding(p: Padder, y: Padded, old: Layout, window: _Window) -> Padded:
     """Each mean, times the elements that its window counted over those that are true."""
-    new, capacity = y.layouts[window.axis], p.bucket.capacity(old)
-    starts = np.arange(p.bucket.capacity(new)) * window.stride - window.before
+    host, new, capacity = p.host, y.layouts[window.axis], p.bucket.capacity(old)
+    starts = np.arange(p.bucket.capacity(new), dtype=INT64) * window.stride - window.before
     layouts = replaced((1,) * len(y.layouts), window.axis, new)
 
-    def counted(size: int) -> Array:
-        inside: Array = np.minimum(starts + window.span, size) - starts.clip(0)
-        return inside.clip(1)
+    def counted(size: str) -> str:
+        inside = host.Sub(host.smaller(starts + window.span, size), starts.clip(0))
+        return host.cast(host.Where(host.Less(inside, 1), 1, inside), FLOAT64)
 
-    def ratios(run: Run) -> Array:
-        return (counted(capacity) / counted(run.size(old))).reshape(p.bucket.shape(layouts))
-
-    return p.emit("Mul", [y, p.feed(ratios, layouts, p.dtype(y.name))], y.layouts)
+    ratios = host.Div(counted(host.constant(capacity)), counted(host.size(old)))
+    fed = p.feed(host.Reshape(ratios, list(p.bucket.shape(layouts))), layouts, p.dtype(y.name))
+    return p.emit("Mul", [y, fed], y.layouts)
 
 
 @pads("ConvTranspose")
@@ -167,11 +166,13 @@ def recurrent(p: Padder, node: SourceNode) -> None:
     x = packed(p, node.inputs[0], [0])
     steps, batch, _ = x.layouts
     lengths = p.operand(node.inputs[4], (batch,)) if optional(node, 4) else None
-    if not lengths and p.bucket.is_padded(steps):
-        key = "lengths", steps
-        lengths = p.feed_indices(
-            key, lambda run: np.full(run.size(batch), run.size(steps)), (batch,)
-        )
+    if p.bucket.is_padded(steps):
+        host, size = p.host, p.host.size(steps)
+        if lengths:
+            is_beyond = host.Greater(host.cast(p.on_host(node.inputs[4]), INT64), size)
+            host.check(host.Not(is_beyond), f"a length is beyond the input of '{node.label}'")
+        else:
+            lengths = p.feed(host.Expand(size, [p.bucket.capacity(batch)]), (batch,), INT32)
     directions, _, width = (history[-1] for history in p.symbols.histories(node.inputs[2]))
     state = directions, batch, width
     weights = p.unpadded(optional(node, place) for place in (1, 2, 3))
