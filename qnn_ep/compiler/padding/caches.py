@@ -31,4 +31,5 @@ def buffers(graph: SourceGraph, nodes: Iterable[SourceNode]) -> dict[str, str]:
         elif node.op in SCATTERS and node.attributes.get("reduction", "none") == "none":
             writers = [each for each in graph.readers[node.inputs[0]] if each.op in SCATTERS]
             pairs += [(node.inputs[0], node.outputs[0])] if len(writers) == 1 else []
-    return {x: y for x, y in pairs if x in graph.inputs and y in graph.output_names}
+    inputs = {x for x in graph.inputs if not graph.values[x].is_constant}
+    return {x: y for x, y in pairs if x in inputs and y in graph.output_names}

@@ -128,7 +128,9 @@ class FusedNode:
         partition = replace(self.partition, variants=(variant,))
         checked = Checked(self._planning, self._findings, self._model, partition)
         runner = Runner(next(self._keys), self._signature, checked, constants)
-        runner.buffers = buffers(self._model, partition.nodes)
+        pairs = buffers(self._model, partition.nodes).items()
+        ports = {**variant.inputs, **variant.outputs}
+        runner.buffers = {x: y for x, y in pairs if ports[x].shape == ports[y].shape}
         return runner
 
     def _padded(self, padding: Padding) -> Runner:
