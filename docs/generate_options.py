@@ -8,7 +8,7 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
-from qnn_ep.options import NOT_IMPLEMENTED, Options
+from qnn_ep.options import NOT_IMPLEMENTED, Options, Trait
 
 PAGE = """\
 # Options
@@ -17,7 +17,11 @@ PAGE = """\
 
 Give these as provider options, as keywords of `qnn_ep.session`, or as `--option KEY=VALUE`. An unknown
 key or a bad value is an error. Case, surrounding spaces and `~` are forgiven, and a flag also takes
-`true` and `false`.
+`true` and `false`. `None` leaves an option at its default.
+
+An option that takes several values also takes a list, and `shape_buckets` and `precompile_shapes` take dicts. Each entry of a list
+is taken whole, so a node's name can hold commas and spaces. As text, write such a list as Python does: `['a,b', 'c']`. ONNX Runtime
+turns the values in `providers=[(name, {{...}})]` into text, so there a list must hold only plain strings and numbers.
 
 "Call only" marks an option that was checked only as far as the call to the backend: its effect needs a
 device, or for `op_packages` a package.
@@ -65,7 +69,7 @@ def row(option: Field[Any]) -> str:
         option.metadata["kind"].values,
         "" if default in (None, ()) else f"`{default}`",
         option.metadata["help"],
-        "call only" if option.metadata["needs_device"] else "yes",
+        "call only" if Trait.NEEDS_DEVICE in option.metadata["traits"] else "yes",
     )
     return f"| {' | '.join(cells)} |"
 

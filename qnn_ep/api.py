@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from qnn_ep import _native
 from qnn_ep._util.files import check_readable, not_a_model_reason
 from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, Error, InputError, OptionError
+from qnn_ep.options import options_as_text
 
 if TYPE_CHECKING:
     import onnxruntime as ort
@@ -68,7 +69,7 @@ def session(
     elif problem := not_a_model_reason(model):
         raise InputError(f"the model {problem}")
     register()
-    given = _as_text(options)
+    given = options_as_text(options)
     # What SessionOptions do to the graph cannot be read back from them.
     if isinstance(model, bytes) or session_options is not None:
         return _open(model, session_options, given)
@@ -177,20 +178,3 @@ def _explained(error: Exception, model: object, sessions: list[Session]) -> Exce
 def provider_of(opened: ort.InferenceSession) -> Session:
     """The provider behind a session that `session` opened."""
     return _providers[opened]
-
-
-def _as_text(options: Mapping[str, object]) -> dict[str, str]:
-    def text(value: object) -> str:
-        if isinstance(value, Mapping):
-            return ",".join(f"{key}={text(item).replace(',', 'x')}" for key, item in value.items())
-        if isinstance(value, Set):
-            return ",".join(sorted(map(text, value)))
-        if isinstance(value, Iterator):
-            return text(list(value))
-        if isinstance(value, list | tuple):
-            return (";" if any(isinstance(v, Mapping) for v in value) else ",").join(
-                map(text, value)
-            )
-        return str(value)
-
-    return {key: text(value) for key, value in options.items() if value is not None}

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from qnn_ep.errors import InputError
+
+# The files whose content goes into another. None is data from memory, which counts as private.
+Sources: TypeAlias = Iterable[Path | None]
 
 
 def not_a_model_reason(head: bytes) -> str | None:
@@ -51,28 +56,69 @@ def is_special(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def put_in_place(written: Path, path: Path) -> None:
-    """Move a finished file to `path`. A link or a special file stays, and gets the content."""
+def permitted_mode(path: Path, sources: Sources) -> int:
+    """The most that `path` may permit, if none may read it who cannot read all the sources."""
+    folder, mode = path.resolve().parent, 0o777
+    home = next(each for each in (folder, *folder.parents) if os.path.exists(each)).stat()  # noqa: PTH110
+    group = home.st_gid if home.st_mode & stat.S_ISGID else getattr(os, "getegid", int)()
+    for source in sources:
+        if source is None:
+            return 0o700
+        # A folder that holds both protects both.
+        gates = [(f, 0o011) for f in source.resolve().parents if not folder.is_relative_to(f)]
+        for gate, needed in ((source, 0o044), *gates):
+            with suppress(OSError):
+                status = gate.stat()
+                granted = status.st_mode & needed
+                if not granted & 0o007:
+                    mode &= 0o770
+                if not granted & (0o070 if status.st_gid == group else 0o007):
+                    mode &= 0o707
+    return mode
+
+
+def put_in_place(written: Path, path: Path, sources: Sources = ()) -> None:
+    """Move a finished file to `path`. A link or a special file stays, and gets the content.
+
+    A file that is replaced keeps its mode, but for what `permitted_mode` forbids.
+    """
     if is_special(path):
         with written.open("rb") as source, path.open("wb") as sink:
             shutil.copyfileobj(source, sink)
     elif path.is_symlink() and written.parent != path.resolve().parent:
-        with atomic_write(path) as partial:  # The link may lead to another file system.
+        with atomic_write(path, sources) as partial:  # The link may lead to another file system.
             shutil.copyfile(written, partial)
     else:
+        mode = _mode(path, _mode(written)) & permitted_mode(path, sources)
+        if mode != _mode(written):
+            with suppress(PermissionError):  # Some file systems have no modes.
+                written.chmod(mode)
         written.replace(path.resolve())
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a path to write, whose content goes to `path` if the block succeeds."""
+def _mode(path: Path, default: int = 0o666) -> int:
     try:
-        folder = Path(tempfile.gettempdir()) if is_special(path) else path.resolve().parent
+        return path.stat().st_mode & 0o777
+    except FileNotFoundError:
+        return default
+
+
+@contextmanager
+def atomic_write(path: Path, sources: Sources = ()) -> Iterator[Path]:
+    """Yield an empty file, whose content goes to `path` if the block succeeds.
+
+    It is at no time more readable than the sources, or than the file that it replaces.
+    """
+    try:
+        sources, special = list(sources), is_special(path)
+        folder = Path(tempfile.gettempdir()) if special else path.resolve().parent
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f".{path.name}.{os.urandom(4).hex()}.partial"
+        mode = 0 if special else _mode(path) & permitted_mode(path, sources)
         try:
+            partial.touch(mode | 0o600, exist_ok=False)
             yield partial
-            put_in_place(partial, path)
+            put_in_place(partial, path, sources)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

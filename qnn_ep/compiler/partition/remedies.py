@@ -115,6 +115,8 @@ def warn_of_unmatched(graphs: Sequence[SourceGraph], options: Options) -> None:
         names = {name for graph in graphs for n in graph.nodes for name in (n.label, n.op)}
         for entry in entries:
             if entry not in names and not any(named_nodes(graph, [entry]) for graph in graphs):
-                hint = "; part entries with commas" if ";" in entry else did_you_mean(entry, names)
+                hint = did_you_mean(entry, names)
+                if ";" in entry or "," in entry:
+                    hint = "; part entries with commas in text, or give each as an item of a list"
                 message = f"'{entry}' in {key} matches no node's name or op type{hint}"
                 warnings.warn(message, NoSuchNode, stacklevel=2)

@@ -33,6 +33,7 @@ from qnn_ep.compiler.registry import Builder
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceGraph
+from qnn_ep.options import Trait
 from qnn_ep.provider.store.cache_limit import mark_used, tidy
 from qnn_ep.provider.store.fingerprint import builder_versions, digest, file_state, package_state
 
@@ -40,15 +41,6 @@ _HEADER = "qnn_ep cache {:08x} {:016x} {:016x}\n"  # The checksum, the JSON's le
 _HEADER_BYTES = len(_HEADER.format(0, 0, 0))
 _ALIGNMENT = 4096
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)  # But do not create.
-# These act when a graph is loaded or run, and change nothing in it.
-_NOT_IN_KEY: dict[str, Any] = {
-    "cache_dir": None, "debug": False, "htp_performance_mode": "default",
-    "max_shape_variants": 1, "qnn_context_priority": "normal", "rpc_control_latency": 0,
-    "verify": None, "repair_seconds": 0, "fault_dir": None, "worker_process": True,
-    "backend_timeout_seconds": 0, "cache_limit_mb": 0, "max_variant_mb": 0, "shape_buckets": (),
-    "enable_htp_shared_memory_allocator": False, "enable_htp_spill_fill_buffer": False,
-    "htp_reused_io_limit_mb": 0,
-}  # fmt: skip
 
 
 class Cache:
@@ -98,7 +90,7 @@ class Cache:
             package_state(),
             backend.library.native.build_id,
             backend.target,
-            replace(backend.options, **_NOT_IN_KEY),
+            backend.options.without(Trait.NOT_IN_KEY),
             [file_state(path) for path in packages if path.exists()],
             builder_versions(self._builders),
             context,

@@ -1,151 +1,42 @@
-"""The provider's options: one table of their keys, parsers, defaults and help."""
+"""The provider's options: one table of their keys, kinds, defaults, help and traits."""
 
 from __future__ import annotations
 
-import re
+import enum
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import OptionError, QnnWarning
-from qnn_ep.ir.chips import SOC_NUMBERS, chip_named
+from qnn_ep.options import kinds
+from qnn_ep.options.kinds import FLAG, NAMES, PATH, Buckets, Kind, OpPackage, choice, integer
 
-Buckets: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # Sizes, by a dimension's name.
-
-
-@dataclass(eq=False)
-class Kind:
-    """The values that an option takes. `parse` raises ValueError with what it expected."""
-
-    values: str
-    parse: Callable[[str], Any]
-
-
-def choice(*names: str, result: Callable[[str], Any] = str) -> Kind:
-    def parse(text: str) -> Any:
-        if text.lower() not in names:
-            raise ValueError(f"expected one of {', '.join(names)}{did_you_mean(text, names)}")
-        return result(text.lower())
-
-    return Kind(" ".join(f"`{name}`" for name in names), parse)
-
-
-def integer(unit: str, least: int = 0) -> Kind:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"\+?[0-9]{1,10}", text) or not least <= int(text) < 2**31:
-            raise ValueError(f"expected {unit}, a whole number from {least}")
-        return int(text)
-
-    return Kind(unit, parse)
-
-
-def _flag(text: str) -> bool:
-    if text.lower() in ("1", "true", "on", "yes"):
-        return True
-    if text.lower() in ("0", "false", "off", "no"):
-        return False
-    raise ValueError("expected 0 or 1")
-
-
-def _path(text: str) -> Path | None:
-    """False and None reach us as text. A folder of such a name can be written `./None`."""
-    if text.lower() == "true":
-        raise ValueError("expected a path")
-    return None if text.lower() in ("", "false", "none") else Path(text).expanduser()
-
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
-
-
-def parse_soc(text: str) -> int:
-    text = text.strip()
-    if "," in text:
-        raise ValueError("a session has one SoC; `qnn-ep compile` takes --soc several times")
-    if named := chip_named(text):
-        return named.number
-    if re.fullmatch(r"[0-9]{1,3}", text):
-        return int(text)
-    hint = did_you_mean(text, SOC_NUMBERS) or did_you_mean(f"Snapdragon {text}", SOC_NUMBERS)
-    raise ValueError(f"expected a chip's product name, part or number{hint}")
-
-
-def _arch(text: str) -> int:
-    return int(_ARCHITECTURES.parse(text.lower().removeprefix("v")))
-
-
-@dataclass(frozen=True, slots=True)
-class OpPackage:
-    op: str
-    path: str
-    symbol: str
-    target: str
-
-    @property
-    def name(self) -> str:
-        """Qualcomm's generator names a package's entry point after the package."""
-        return self.symbol.removesuffix("InterfaceProvider")
-
-
-def _op_packages(text: str) -> tuple[OpPackage, ...]:
-    packages = []
-    for entry in _names(text):
-        parts = re.fullmatch(r"([^:]+):((?:[A-Za-z]:[\\/])?[^:]+):([^:]+):?([^:]*)", entry)
-        if not parts:
-            raise ValueError("expected OpType:Path:Symbol[:Target]")
-        op, path, symbol, target = (part.strip() for part in parts.groups())
-        packages.append(OpPackage(op, str(_path(path)), symbol, target))
-    return tuple(packages)
-
-
-def _shape_sets(text: str) -> tuple[dict[str, tuple[int, ...]], ...]:
-    def entry(item: str) -> tuple[str, tuple[int, ...]]:
-        name, _, sizes = item.rpartition("=")
-        if not name.strip() or not re.fullmatch(
-            r"[0-9]{1,9}(x[0-9]{1,9})*", sizes := sizes.replace(" ", "").lower()
-        ):
-            raise ValueError("expected sets like 'batch=1,tokens=32' or 'ids=1x32', joined by ';'")
-        return name.strip(), tuple(map(int, sizes.split("x")))
-
-    return tuple(dict(map(entry, _names(part))) for part in text.split(";") if part.strip())
-
-
-def _buckets(text: str) -> Buckets | None:
-    """None for off. Sizes that follow no name are under ""."""
-    with suppress(ValueError):
-        return () if text.lower() == "auto" or _flag(text) else None
-    buckets: dict[str, tuple[int, ...]] = {}
-    name = ""
-    for item in _names(text.replace(";", ",")):
-        given, _, sizes = item.rpartition("=")
-        if not re.fullmatch(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8})*", sizes := sizes.strip().lower()):
-            raise ValueError(
-                "expected auto, off, or sizes like '64,128' or 'batch=8,tokens=64,128'"
-            )
-        name = given.strip() or name
-        buckets[name] = (*buckets.get(name, ()), *map(int, sizes.split("x")))
-    return tuple(buckets.items())
-
-
-FLAG = Kind("`0` `1`", _flag)
-PATH = Kind("path", _path)
-NAMES = Kind("comma list", _names)
-_ARCHITECTURES = choice("0", "68", "69", "73", "75", "79", "81", "85", "89")
+__all__ = [
+    "CONTEXT_PRIORITIES", "FLAG", "KINDS", "NOT_IMPLEMENTED", "PATH", "Buckets", "OpPackage",
+    "Options", "Trait", "choice", "integer", "options_as_text", "parse_options", "parse_value",
+    "switched_on",
+]  # fmt: skip
 CONTEXT_PRIORITIES = {
     "low": 0, "normal_low": 50, "normal": 100, "normal_high": 150,
     "high": 200, "high_plus": 300, "critical": 400, "critical_plus": 500,
 }  # fmt: skip
 
 
-def option(kind: Kind, default: Any, help: str, *, needs_device: bool = False) -> Any:
-    """`needs_device` marks an option whose effect cannot be seen on the emulator."""
-    return field(
-        default=default, metadata={"kind": kind, "help": help, "needs_device": needs_device}
-    )
+class Trait(enum.Flag):
+    NEEDS_DEVICE = enum.auto()  # Its effect cannot be seen on the emulator.
+    NOT_IN_KEY = enum.auto()  # It changes nothing in a compiled graph, so the cache ignores it.
+    OBSERVES = enum.auto()  # It only records or watches a session.
+    WRITES_FILE = enum.auto()  # It names a file that gets written.
+    WRITES_FOLDER = enum.auto()  # It names a folder that gets written into.
+    NAMES_CHIP = enum.auto()
+    NAMES_INPUTS = enum.auto()  # It fits the whole model, but no part that is cut from it.
+
+
+def option(kind: Kind, default: Any, help: str, *traits: Trait) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": help, "traits": traits})
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,18 +50,19 @@ class Options:
         PATH, None, "A backend library. A bare file name is looked for in the usual places."
     )
     soc_model: int | None = option(
-        Kind("number or name", parse_soc),
+        kinds.SOC,
         None,
         "The [chip](chips.md) to compile for: by default the device's own, and 60 on the emulator.",
+        Trait.NAMES_CHIP,
     )
     htp_arch: int = option(
-        Kind(_ARCHITECTURES.values, _arch), 0, "The least HTP architecture; 0 is the chip's own."
+        kinds.ARCHITECTURE, 0, "The least HTP architecture; 0 is the chip's own.", Trait.NAMES_CHIP
     )
     device_id: int = option(
         integer("an index"),
         0,
         "The device that `htp_arch` and power settings apply to.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
     )
     vtcm_mb: int = option(
         integer("megabytes"), 0, "On-chip memory for each graph; 0 is the backend's default."
@@ -185,7 +77,8 @@ class Options:
         choice(*CONTEXT_PRIORITIES),
         "normal",
         "Priority among the NPU's clients.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
+        Trait.NOT_IN_KEY,
     )
     htp_performance_mode: str = option(
         choice(
@@ -202,29 +95,35 @@ class Options:
         ),
         "default",
         "The NPU's clocks while the session is open.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
+        Trait.NOT_IN_KEY,
     )
     rpc_control_latency: int = option(
         integer("microseconds"),
         0,
         "How soon the host must wake for the NPU; 0 leaves it unset.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
+        Trait.NOT_IN_KEY,
     )
     enable_htp_fp16_precision: bool = option(
         FLAG,
         False,
         "Ask for half precision. On the emulator the SoC alone decides that.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
     )
     op_packages: tuple[OpPackage, ...] = option(
-        Kind("`OpType:Path:Symbol[:Target]`, comma list", _op_packages),
+        kinds.OP_PACKAGES,
         (),
         "Register op packages, and lower nodes of these types to their ops.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
     )
-    dump_json_qnn_graph: bool = option(FLAG, False, "Write each QNN graph as JSON.")
+    dump_json_qnn_graph: bool = option(FLAG, False, "Write each QNN graph as JSON.", Trait.OBSERVES)
     json_qnn_graph_dir: Path | None = option(
-        PATH, None, "The folder for those files; by default the current one."
+        PATH,
+        None,
+        "The folder for those files; by default the current one.",
+        Trait.OBSERVES,
+        Trait.WRITES_FOLDER,
     )
     offload_graph_io_quantization: bool = option(
         FLAG,
@@ -237,16 +136,24 @@ class Options:
         "off",
         "`basic` has the compiler's estimates and each run's totals; `detailed` adds each op. "
         "`optrace` is taken as `detailed`.",
+        Trait.OBSERVES,
     )
     profiling_file_path: Path | None = option(
-        PATH, None, "A CSV file, in Qualcomm's format, that profile events are appended to."
+        PATH,
+        None,
+        "A CSV file, in Qualcomm's format, that profile events are appended to.",
+        Trait.OBSERVES,
+        Trait.WRITES_FILE,
     )
     qnn_saver_path: Path | None = option(
         PATH,
         None,
         "Send the calls to Qualcomm's Saver at this path. The backend only validates.",
+        Trait.OBSERVES,
     )
-    saver_dir: Path | None = option(PATH, None, "Record the session, live, in this folder.")
+    saver_dir: Path | None = option(
+        PATH, None, "Record the session, live, in this folder.", Trait.OBSERVES, Trait.WRITES_FOLDER
+    )
     cpu_nodes: tuple[str, ...] = option(
         NAMES, (), "Node names or op types to keep on the CPU. `*` matches any text."
     )
@@ -267,22 +174,33 @@ class Options:
         None,
         "Which runs of each graph to compare with the CPU provider, and to repair if they differ: "
         "the `first`, or with `debug=1` `always`.",
+        Trait.NOT_IN_KEY,
     )
     repair_seconds: int = option(
         integer("seconds"),
         120,
         "How long to search for the nodes that make a graph wrong, before it goes to the CPU.",
+        Trait.NOT_IN_KEY,
     )
     fault_dir: Path | None = option(
-        PATH, None, "Write a small dump that shows each fault of the backend into this folder."
+        PATH,
+        None,
+        "Write a small dump that shows each fault of the backend into this folder.",
+        Trait.NOT_IN_KEY,
+        Trait.OBSERVES,
+        Trait.WRITES_FOLDER,
     )
     worker_process: bool = option(
-        FLAG, True, "Finalize graphs in a child process, and on the emulator make first runs there."
+        FLAG,
+        True,
+        "Finalize graphs in a child process, and on the emulator make first runs there.",
+        Trait.NOT_IN_KEY,
     )
     backend_timeout_seconds: int = option(
         integer("seconds"),
         0,
         "After how long the worker process is taken to hang; 0 goes by the graph's size, from 30.",
+        Trait.NOT_IN_KEY,
     )
     finalize_search_seconds: int = option(
         integer("seconds"),
@@ -296,28 +214,40 @@ class Options:
         integer("a count", least=1),
         8,
         "The shapes that a partition stays compiled for. The least recently used goes first.",
+        Trait.NOT_IN_KEY,
     )
     max_variant_mb: int = option(
         integer("megabytes", least=1),
         2048,
         "The most that a partition's compiled shapes hold together. The last two stay regardless.",
+        Trait.NOT_IN_KEY,
     )
     shape_buckets: Buckets | None = option(
-        Kind("`auto` `off` `64,128` `batch=8,tokens=64,128`", _buckets),
+        kinds.BUCKETS,
         (),
         "The sizes that inputs are padded to, once their shapes keep changing.",
+        Trait.NOT_IN_KEY,
     )
     precompile_shapes: tuple[dict[str, tuple[int, ...]], ...] = option(
-        Kind("`batch=1,tokens=32;ids=2x16`", _shape_sets),
+        kinds.SHAPE_SETS,
         (),
         "Shapes to compile when the session opens, by dimension or by input.",
+        Trait.NAMES_INPUTS,
     )
-    cache_dir: Path | None = option(PATH, None, "Keep compiled graphs here, for later sessions.")
+    cache_dir: Path | None = option(
+        PATH,
+        None,
+        "Keep compiled graphs here, for later sessions.",
+        Trait.NOT_IN_KEY,
+        Trait.WRITES_FOLDER,
+    )
     debug: bool = option(
         FLAG,
         False,
         "Check every run, and fail one that logs an error, or whose inputs or outputs are beyond "
         "half precision.",
+        Trait.NOT_IN_KEY,
+        Trait.OBSERVES,
     )
     rewrites: tuple[str, ...] = option(
         NAMES, (), "Optimizations to switch on (`name`) or off (`-name`); `-all` turns all off."
@@ -329,6 +259,7 @@ class Options:
         integer("megabytes", least=1),
         4096,
         "The most that `cache_dir` holds. The least recently used entry goes first.",
+        Trait.NOT_IN_KEY,
     )
     low_bit_weights: str = option(
         choice("fastest", "smallest"),
@@ -350,47 +281,54 @@ class Options:
         FLAG,
         False,
         "From v79 and SDK 2.49: saturate a half-precision Conv that would give NaN or infinity.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
     )
     enable_htp_spill_fill_buffer: bool = option(
         FLAG,
         False,
         "Let a model's partitions share one buffer for what does not fit on the chip. A compiled "
         "model keeps the setting.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
+        Trait.NOT_IN_KEY,
     )
     enable_htp_shared_memory_allocator: bool = option(
         FLAG,
         False,
         "Pass tensors in [shared memory](devices.md#shared-memory) to the NPU without a copy.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
+        Trait.NOT_IN_KEY,
     )
     enable_htp_prepare_only: bool = option(
-        FLAG, False, "Compile in the worker process without using NPU memory.", needs_device=True
+        FLAG, False, "Compile in the worker process without using NPU memory.", Trait.NEEDS_DEVICE
     )
     enable_htp_graph_splitting: bool = option(
-        FLAG, False, "From SDK 2.51: let HTP cut a large graph into parts.", needs_device=True
+        FLAG, False, "From SDK 2.51: let HTP cut a large graph into parts.", Trait.NEEDS_DEVICE
     )
     htp_graph_splitting_num_prepare_threads: int = option(
         integer("a count"),
         0,
         "Threads that compile those parts; 0 leaves it unset.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
     )
     extended_udma: bool = option(
-        FLAG, False, "From v81: map weights beyond the NPU's 32-bit addresses.", needs_device=True
+        FLAG, False, "From v81: map weights beyond the NPU's 32-bit addresses.", Trait.NEEDS_DEVICE
     )
     htp_reused_io_limit_mb: int = option(
         integer("megabytes"),
         0,
         "The size of inputs and outputs, for HTP's estimate of memory when it loads a graph.",
-        needs_device=True,
+        Trait.NEEDS_DEVICE,
+        Trait.NOT_IN_KEY,
     )
     dump_qnn_ir_dlc: bool = option(
-        FLAG, False, "Write each QNN graph as a DLC, for Qualcomm's tools."
+        FLAG, False, "Write each QNN graph as a DLC, for Qualcomm's tools.", Trait.OBSERVES
     )
     dump_qnn_ir_dlc_dir: Path | None = option(
-        PATH, None, "The folder for those files; by default the current one."
+        PATH,
+        None,
+        "The folder for those files; by default the current one.",
+        Trait.OBSERVES,
+        Trait.WRITES_FOLDER,
     )
     qnn_ir_backend_path: Path | None = option(PATH, None, "The library that writes them.")
 
@@ -401,6 +339,20 @@ class Options:
     @property
     def verify_mode(self) -> str:
         return self.verify or ("always" if self.debug else "first")
+
+    def having(self, traits: Trait) -> dict[str, Any]:
+        """The values of the options that have one of the traits."""
+        chosen = (f for f in fields(self) if any(each in traits for each in f.metadata["traits"]))
+        return {f.name: getattr(self, f.name) for f in chosen}
+
+    def without(self, traits: Trait) -> Options:
+        """With those options at their defaults."""
+        return replace(self, **Options().having(traits))
+
+    def as_text(self) -> dict[str, str]:
+        """What `parse_options` reads as these options again, and without a warning."""
+        changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return {key: KINDS[key].text(getattr(self, key)) for key in changed}
 
 
 # Options of Qualcomm's provider that are accepted, with a warning, and why they have no effect.
@@ -432,7 +384,7 @@ KINDS: dict[str, Kind] = {f.name: f.metadata["kind"] for f in fields(Options)}
 
 def parse_value(key: str, value: object, kind: Kind) -> Any:
     try:
-        return kind.parse(str(value).strip())
+        return kind.parse(value)
     except ValueError as error:
         raise OptionError(f"bad value '{value}' for option '{key}': {error}") from None
 
@@ -450,10 +402,25 @@ def switched_on(key: str, given: Iterable[str], known: Collection[str]) -> set[s
     return names
 
 
+def options_as_text(given: Mapping[str, object]) -> dict[str, str]:
+    """For ONNX Runtime to carry. `parse_options` then reads them as it would read `given`."""
+
+    def text(key: str, value: object) -> str:
+        kind = KINDS.get(key.strip().lower())
+        if not kind or isinstance(value, str | int):
+            return str(value)
+        return kind.text(parse_value(key, value, kind))
+
+    return {key: text(key, value) for key, value in given.items() if value is not None}
+
+
 def parse_options(given: Mapping[str, object]) -> Options:
+    """Each value is text or a Python value. None leaves an option at its default."""
     values, ignored = {}, []
     for raw_key, value in given.items():
         key = raw_key.strip().lower()
+        if value is None or (isinstance(value, str) and value == "None" and key in KINDS):
+            continue  # ONNX Runtime hands None over as text.
         if key in KINDS:
             values[key] = parse_value(key, value, KINDS[key])
         elif key in NOT_IMPLEMENTED:
