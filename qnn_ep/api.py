@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
-from qnn_ep._util.files import check_readable, not_a_model_reason
+from qnn_ep._util.files import check_readable, not_a_model_reason, restrict
 from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, Error, InputError, OptionError
 from qnn_ep.options import options_as_text
 
@@ -70,14 +70,14 @@ def session(
         raise InputError(f"the model {problem}")
     register()
     given = options_as_text(options)
-    # What SessionOptions do to the graph cannot be read back from them.
+    # No outline then: SessionOptions can change the graph, and do not tell how.
     if isinstance(model, bytes) or session_options is not None:
         return _open(model, session_options, given)
     return _open_file(os.path.expanduser(model), given)  # noqa: PTH111
 
 
 def _open_file(path: str, options: Mapping[str, str]) -> ort.InferenceSession:
-    """By its outline, if the cache has one."""
+    """Opens the model's outline in its place, if the cache has one."""
     from qnn_ep.provider.store.outline import OutlineFile
 
     kept = None
@@ -121,6 +121,12 @@ def _open(
     if not watch.sessions:
         raise BackendError("ONNX Runtime opened the session without the provider")
     _providers[opened] = watch.sessions[-1]
+    config = watch.sessions[-1].config
+    if config.writes_context and not isinstance(source, bytes):
+        from qnn_ep.provider.store.model_files import weight_sources
+
+        if compiled := config.compiled_model_path(Path(source)):
+            restrict(compiled, weight_sources(Path(source)))
     return opened
 
 

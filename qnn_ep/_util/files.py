@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
 import stat
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from qnn_ep.errors import InputError
 
 # The files whose content goes into another. None is data from memory, which counts as private.
 Sources: TypeAlias = Iterable[Path | None]
+PRIVATE: Sources = (None,)
 
 
 def not_a_model_reason(head: bytes) -> str | None:
@@ -78,22 +81,44 @@ def permitted_mode(path: Path, sources: Sources) -> int:
 
 
 def put_in_place(written: Path, path: Path, sources: Sources = ()) -> None:
-    """Move a finished file to `path`. A link or a special file stays, and gets the content.
+    """Move a finished file to `path`, as if `atomic_write` had written it."""
+    with atomic_write(path, sources) as partial:
+        _set_mode(written, _mode(partial))
+        shutil.move(written, partial)
 
-    A file that is replaced keeps its mode, but for what `permitted_mode` forbids.
+
+@contextmanager
+def atomic_write(path: Path, sources: Sources = ()) -> Iterator[Path]:
+    """Yield an empty file, whose content goes to `path` if the block succeeds.
+
+    It is at no time more readable than the sources. Apart from that, a file that is replaced keeps
+    its mode. A link or a special file stays, and gets the content.
     """
-    if is_special(path):
-        with written.open("rb") as source, path.open("wb") as sink:
-            shutil.copyfileobj(source, sink)
-    elif path.is_symlink() and written.parent != path.resolve().parent:
-        with atomic_write(path, sources) as partial:  # The link may lead to another file system.
-            shutil.copyfile(written, partial)
-    else:
-        mode = _mode(path, _mode(written)) & permitted_mode(path, sources)
-        if mode != _mode(written):
-            with suppress(PermissionError):  # Some file systems have no modes.
-                written.chmod(mode)
-        written.replace(path.resolve())
+    try:
+        special, permitted = is_special(path), permitted_mode(path, sources)
+        folder = Path(tempfile.gettempdir()) if special else path.resolve().parent
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f".{path.name}.{os.urandom(4).hex()}.partial"
+        with _unwinding_on_sigterm():
+            try:
+                partial.touch(0o600 if special else _mode(path) & permitted | 0o600, exist_ok=False)
+                mode = _mode(path, _mode(partial)) & permitted
+                yield partial
+                if special:
+                    with partial.open("rb") as source, path.open("wb") as sink:
+                        shutil.copyfileobj(source, sink)
+                else:
+                    _set_mode(partial, mode)
+                    partial.replace(path.resolve())
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write '{path}': {error.strerror}") from None
+
+
+def restrict(path: Path, sources: Sources) -> None:
+    """For a file that another program has written from the sources."""
+    _set_mode(path, _mode(path) & permitted_mode(path, sources))
 
 
 def _mode(path: Path, default: int = 0o666) -> int:
@@ -103,26 +128,39 @@ def _mode(path: Path, default: int = 0o666) -> int:
         return default
 
 
-@contextmanager
-def atomic_write(path: Path, sources: Sources = ()) -> Iterator[Path]:
-    """Yield an empty file, whose content goes to `path` if the block succeeds.
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(OSError):  # Some file systems have no modes.
+        path.chmod(mode)
 
-    It is at no time more readable than the sources, or than the file that it replaces.
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder that only its owner can read, and that SIGTERM does not leave behind."""
+    with _unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="qnn-ep-") as name:
+        yield Path(name)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """SIGTERM still ends the process, but only after the block has cleaned up.
+
+    A program's own handler is left alone, and Python lets only the main thread set one.
     """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+
+    def unwind(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # A second one must not interrupt the cleaning.
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, unwind)
     try:
-        sources, special = list(sources), is_special(path)
-        folder = Path(tempfile.gettempdir()) if special else path.resolve().parent
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f".{path.name}.{os.urandom(4).hex()}.partial"
-        mode = 0 if special else _mode(path) & permitted_mode(path, sources)
-        try:
-            partial.touch(mode | 0o600, exist_ok=False)
-            yield partial
-            put_in_place(partial, path, sources)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write '{path}': {error.strerror}") from None
+        yield
+    finally:
+        if signal.signal(signal.SIGTERM, signal.SIG_DFL) is signal.SIG_IGN:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], read: Callable[[], Iterable[Path]]) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -32,3 +34,15 @@ def sdk_library_folders() -> tuple[str, ...]:
     if is_arm64():
         return ("aarch64-oe-linux-gcc11.2", "aarch64-ubuntu-gcc9.4", "aarch64-oe-linux-gcc9.3")
     return ("x86_64-linux-clang",)
+
+
+def python_executable() -> str | None:
+    """This Python as a program. In a frozen or embedding app, `sys.executable` is the app."""
+    if getattr(sys, "frozen", False) or "__compiled__" in globals():  # The latter is Nuitka's mark.
+        return None
+    name = "python.exe" if os.name == "nt" else "bin/python{}.{}".format(*sys.version_info)
+    for path in (Path(sys.executable or ""), Path(sys.base_exec_prefix, name)):
+        is_python = re.fullmatch(r"python[\d.]*[dtw]?(_d)?(\.exe)?", path.name.lower())
+        if is_python and os.path.lexists(path):
+            return str(path)
+    return None

@@ -36,7 +36,7 @@ class _Spent(Exception):
     pass
 
 
-class _Search(Generic[T]):
+class _Shrinking(Generic[T]):
     def __init__(
         self,
         items: Sequence[T],
@@ -104,7 +104,7 @@ def minimize(
     never sees an empty list or the same list twice, and it need not be monotonic. `name` is for
     telling the progress.
     """
-    search = _Search(items, fails, budget or Budget(), name)
+    search = _Shrinking(items, fails, budget or Budget(), name)
     complete = True
     try:
         search.trim_end()

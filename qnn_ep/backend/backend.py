@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,13 +27,19 @@ from qnn_ep.backend.executable import (
     OpRecord,
     graph_calls,
     op_name,
-    patience_for,
+    timeout_for,
 )
 from qnn_ep.backend.library import Library, forward_log, load_library, log_level
 from qnn_ep.backend.program import Variant
-from qnn_ep.backend.status import OUT_OF_MEMORY, BackendDied, CallError, OutsideFailure
+from qnn_ep.backend.status import (
+    OUT_OF_MEMORY,
+    BackendDied,
+    CallError,
+    OutsideFailure,
+    WorkerHasNoDevice,
+)
 from qnn_ep.backend.validator import Validator
-from qnn_ep.errors import OptionError
+from qnn_ep.errors import OptionError, QnnWarning
 from qnn_ep.ir import chips
 from qnn_ep.ir.graph import Graph
 from qnn_ep.ir.target import Target
@@ -40,10 +47,11 @@ from qnn_ep.ir.tensor import Array
 from qnn_ep.options import Options
 
 if TYPE_CHECKING:
-    from qnn_ep.backend.worker import Job
+    from qnn_ep.backend.worker import WorkerCall
 
 T = TypeVar("T")
-# HTP keeps one SoC for the whole process: that of the last device created.
+# HTP keeps one SoC for the whole process: that of the last device created. A thread lets go of
+# this lock while a worker finalizes its graph; see `_giving_way`.
 _soc_lock = threading.RLock()
 _selections = ContextVar("selections", default=0)  # How many times this thread holds the lock.
 _open: weakref.WeakSet[Backend] = weakref.WeakSet()
@@ -62,7 +70,7 @@ def keeping_graphs() -> Iterator[dict[Executable, Graph]]:
 
 
 def target_of(library: Library | None, options: Options) -> Target:
-    """Qualcomm's Saver, and a backend that is missing, get the graphs that HTP would."""
+    """With Qualcomm's Saver, or with no library, graphs are made as for HTP."""
     kind = library.kind if library and library.kind != "saver" else "htp"
     version = library.native.api_version if library else (2, 0, 0)
     if kind != "htp":
@@ -108,7 +116,7 @@ class Backend:
         self._validator = validator
         self._device_configs = configs.device_configs(options, self.target)
         self._validating_device: _native.Device | None = None
-        # The group's first context, and the size of its buffer.
+        # Contexts can share a spill-fill buffer. The one that owns it, and the buffer's size.
         self._spill_fill_group: tuple[_native.Context, int] | None = None
         with _soc_lock:
             self.adopt_chip(self.target.soc, options.vtcm_mb)
@@ -119,7 +127,7 @@ class Backend:
             _open.add(self)
 
     def adopt_chip(self, soc: int, vtcm_mb: int) -> None:
-        """Say what its graphs are compiled for. A `vtcm_mb` of 0 is all that the chip has."""
+        """Set the chip that its graphs are compiled for. A `vtcm_mb` of 0 is all of the chip's."""
         with _soc_lock:
             self.vtcm_mb = vtcm_mb or chips.chip(soc).vtcm_mb
             self.chip = f"soc_model={soc} with {self.vtcm_mb} MB of VTCM"
@@ -180,38 +188,45 @@ class Backend:
         )
         return _native.Context(self.device, settings, None)
 
-    def finalize_job(self, graph: Graph, name: str) -> Job | None:
+    def finalize_call(self, graph: Graph, name: str) -> WorkerCall | None:
         """None if there is no worker to finalize it."""
         if not self._worker:
             return None
-        from qnn_ep.backend.worker import Job
+        from qnn_ep.backend.worker import WorkerCall
 
+        # With a longer optimization, the backend may search for many times as long.
+        effort = 1 + 3 * configs.optimization_mode(self.options, graph)
+        timeout = self.options.backend_timeout_seconds or timeout_for(graph) * effort
         arguments = self._setup, name, configs.graph_configs(self.options, self.target, graph)
-        return Job("finalize", arguments, lambda: graph_calls(graph))
+        return WorkerCall("finalize", arguments, lambda: graph_calls(graph), timeout)
+
+    def _do_without_worker(self, error: WorkerHasNoDevice) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            warn_of_no_worker(f"the worker process cannot open the NPU ({error})")
 
     def compile(
         self,
         graph: Graph,
         name: str,
         context: _native.Context | None = None,
-        started: Job | None = None,
+        started: WorkerCall | None = None,
     ) -> Executable:
         """By default a graph has a context of its own, so that a failed one can be thrown away."""
-        job = None if context else started or self.finalize_job(graph, name)
+        call = None if context else started or self.finalize_call(graph, name)
         if self.options.dump_json_qnn_graph:
             from qnn_ep.backend.json_graph import write_json
 
             write_json(graph, name, self.options.json_qnn_graph_dir or Path())
         ops = tuple(OpRecord(op_name(n, i), n.op.name, n.origin) for i, n in enumerate(graph.nodes))
-        patience = patience_for(graph)
         try:
-            built = _retried(lambda: self._finalize(graph, name, context, job, patience))
+            built = _retried(lambda: self._finalize(graph, name, context, call))
         except Refused as refusal:
             error, nodes = refusal.args
             raise BuildError(error, ops[nodes].origin if nodes < len(ops) else ()) from None
         except BackendDied as error:
             raise BuildError(error) from None
-        built = replace(built, ops=ops, patience=patience)
+        built = replace(built, ops=ops, timeout=timeout_for(graph))
         if self.options.dump_qnn_ir_dlc:
             writer = load_library(find_backend(self.options.qnn_ir_backend_path or "ir"))
             dlc.write_dlc(writer, graph, name, self.options.dump_qnn_ir_dlc_dir or Path())
@@ -220,22 +235,16 @@ class Backend:
         return built
 
     def _finalize(
-        self,
-        graph: Graph,
-        name: str,
-        context: _native.Context | None,
-        job: Job | None,
-        patience: float,
+        self, graph: Graph, name: str, context: _native.Context | None, call: WorkerCall | None
     ) -> Executable:
-        if job:
-            # With a longer optimization, the backend may search for many times as long.
-            effort = 1 + 3 * configs.optimization_mode(self.options, graph)
-            seconds = self.options.backend_timeout_seconds or patience * effort
+        if call:
             try:
                 with self._giving_way():
-                    binary = job.result(seconds)
+                    binary = call.result()
                 if not self.is_observed:
                     return self.load(binary, spill([binary], len(binary)))[name]
+            except WorkerHasNoDevice as error:
+                self._do_without_worker(error)
             except Refused:
                 if not self.is_observed:
                     raise
@@ -246,7 +255,8 @@ class Backend:
         tensors = build(native, graph_calls(graph))
         inputs, outputs = ({n: tensors[n] for n in edge} for edge in (graph.inputs, graph.outputs))
         weights = {x for node in graph.nodes for x in node.inputs if x.is_constant}
-        size = 2 * sum(x.size * x.stored_dtype.itemsize for x in weights)  # As given, and laid out.
+        # The backend keeps each weight twice: as it was given, and in its own layout.
+        size = 2 * sum(x.size * x.stored_dtype.itemsize for x in weights)
         read_binary: Callable[[], Binary] = context.binary
         if is_alone and self.target.is_on_device and not self.is_observed:
             read_binary = spill([context.binary()], size)
@@ -318,16 +328,19 @@ class Backend:
     ) -> list[bytearray]:
         """A run that may crash. Raises `BackendDied` or `CallError` if the graph is at fault."""
         built = variant.executable
-        if not built or not self.runs_in_worker:
-            return _retried(lambda: variant.bind(spec).run(inputs))
-        from qnn_ep.backend.worker import Job
+        if built and self.runs_in_worker:
+            from qnn_ep.backend.worker import WorkerCall
 
-        def stream() -> list[PickleBuffer]:
-            return [PickleBuffer(built.read_binary()), *(PickleBuffer(x.data) for x in inputs)]
+            def stream() -> list[PickleBuffer]:
+                return [PickleBuffer(built.read_binary()), *(PickleBuffer(x.data) for x in inputs)]
 
-        seconds = self.options.backend_timeout_seconds or built.patience
-        job = Job("run", (self._setup, built.name, spec), stream)
-        return list(_retried(lambda: job.result(seconds)))
+            timeout = self.options.backend_timeout_seconds or built.timeout
+            call = WorkerCall("run", (self._setup, built.name, spec), stream, timeout)
+            try:
+                return list(_retried(call.result))
+            except WorkerHasNoDevice as error:
+                self._do_without_worker(error)
+        return _retried(lambda: variant.bind(spec).run(inputs))
 
     @property
     def _setup(self) -> Setup:
@@ -342,6 +355,15 @@ class Backend:
             configs.loading_configs(self.options, self.target),
             configs.running_configs(self.options, self.target),
         )
+
+
+def warn_of_no_worker(reason: str) -> None:
+    warnings.warn(
+        f"{reason}, so graphs are compiled in this process, which a crash of the backend would "
+        "end; worker_process=0 does the same without this warning",
+        QnnWarning,
+        stacklevel=2,
+    )
 
 
 def _uses_shared_memory(options: Options) -> bool:

@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 from qnn_ep import _native
-from qnn_ep._util.files import atomic_write
+from qnn_ep._util.files import PRIVATE, atomic_write
 from qnn_ep.backend.calls import Refused, build
 from qnn_ep.backend.executable import Binary, graph_calls
 from qnn_ep.backend.library import Library
@@ -25,7 +25,7 @@ _CONTEXT_RECORD = "htp.cache."
 
 def write_dlc(library: Library, graph: Graph, name: str, folder: Path) -> None:
     """`library` is the IR backend, which writes a graph down when it is finalized."""
-    with atomic_write(folder / f"{name}.dlc") as partial:
+    with atomic_write(folder / f"{name}.dlc", PRIVATE) as partial:
         path = ctypes.create_string_buffer(os.fsencode(partial))
         config = struct.pack("<I4xI4xQ", _SERIALIZATION, _FLAT_BUFFER, ctypes.addressof(path))
         context = _native.Context(_native.Device(library.backend, []), [], None)

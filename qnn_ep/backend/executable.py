@@ -49,14 +49,14 @@ class Executable:
     read_binary: Callable[[], Binary]
     ops: tuple[OpRecord, ...] = ()
     size: int = 0  # Roughly the bytes that it holds.
-    patience: float = 0  # See `patience_for`.
+    timeout: float = 0  # See `timeout_for`. 0 for a graph of a compiled model.
 
 
 def op_name(node: Node, index: int) -> str:
     return f"{node.origin[0] if node.origin else node.op.name}#{index}"
 
 
-def patience_for(graph: Graph) -> float:
+def timeout_for(graph: Graph) -> float:
     """The seconds after which finalizing or emulating it is taken for a hang.
 
     Each term is some 50 times what the emulator needs on an ordinary core.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qnn_ep._util.files import atomic_write
+from qnn_ep._util.files import PRIVATE, atomic_write
 from qnn_ep.backend.executable import op_name
 from qnn_ep.backend.marshal import Role, data_type
 from qnn_ep.ir.graph import Graph, Node
@@ -39,7 +39,7 @@ def write_json(graph: Graph, name: str, folder: Path) -> None:
         "op_types": sorted({node.op.name for node in graph.nodes}),
         "graph": {"tensors": described, "nodes": nodes},
     }
-    with atomic_write(folder / (re.sub(r"[^\w.-]", "_", name) + ".json")) as partial:
+    with atomic_write(folder / (re.sub(r"[^\w.-]", "_", name) + ".json"), PRIVATE) as partial:
         partial.write_text(json.dumps(document, indent=1) + "\n")
 
 

@@ -101,3 +101,7 @@ class BackendDied(BackendError):
 
 class OutsideFailure(BackendError):
     """A failure that is not the graph's. No node is blamed for it, and nothing is cached."""
+
+
+class WorkerHasNoDevice(BackendError):
+    """The worker process failed before it saw the graph. The system may allow only one client."""

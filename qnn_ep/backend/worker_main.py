@@ -1,6 +1,7 @@
 """The worker process: it finalizes graphs and runs them, where a crash harms nobody.
 
 Requests come pickled on standard input, and replies go to standard output. See `worker.py`.
+Each call has three replies: that the worker is ready; None, or why it has no device; the result.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ from typing import Any
 from qnn_ep import _native
 from qnn_ep.backend.calls import ProgramSpec, Setup, build
 from qnn_ep.backend.litter import litter
+from qnn_ep.backend.status import CallError, WorkerHasNoDevice
 
-# Opening a model and its first run usually follow each other sooner. Starting again is cheap.
+# Long enough to stay from the opening of a model to its first run. Starting again is cheap.
 _IDLE_SECONDS = 10
 _HTP = 6  # Its backend id.
 
@@ -41,20 +43,26 @@ def _device(setup: Setup) -> _native.Device:
     return _native.Device(backend, setup.device_configs)
 
 
-def finalize(stream: Iterable[Any], setup: Setup, name: str, configs: Sequence[Any]) -> bytes:
+def finalize(
+    stream: Iterable[Any], device: _native.Device, setup: Setup, name: str, configs: Sequence[Any]
+) -> bytes:
     """`stream` has the calls. Returns the context binary."""
-    context = _native.Context(_device(setup), setup.building_configs, None)
+    try:
+        context = _native.Context(device, setup.building_configs, None)
+    except CallError as error:  # On a device, this can be the first call that reaches the NPU.
+        raise WorkerHasNoDevice(str(error)) from None
     graph = _native.Graph(context, name, configs, 0, False)
     build(graph, stream)
     _native.release_free_memory()  # Writing the binary is what takes the most.
     return context.binary()
 
 
-def run(stream: Iterable[Any], setup: Setup, name: str, spec: ProgramSpec) -> list[bytearray]:
+def run(
+    stream: Iterable[Any], device: _native.Device, setup: Setup, name: str, spec: ProgramSpec
+) -> list[bytearray]:
     """`stream` has the context binary, and then the inputs."""
     binary, *inputs = stream
     backend_id, _, graphs, _ = _native.describe_binary(setup.system_library, binary)
-    device = _device(setup)
     if backend_id == _HTP:
         litter(_native.Context(device, [], None))
     tensors = {x.name: x for each in graphs if each[0] == name for x in (*each[1], *each[2])}
@@ -82,20 +90,32 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # The backends print their progress.
     messages: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_receive, args=(messages,), daemon=True).start()
-    while True:
-        pickle.dump("ready", replies)
+
+    def reply(message: object) -> None:
+        pickle.dump(message, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
+
+    while True:
+        reply("ready")
         try:
-            job, arguments = messages.get(timeout=_IDLE_SECONDS)
+            function, (setup, *arguments) = messages.get(timeout=_IDLE_SECONDS)
         except Empty:
             os._exit(0)
+        try:
+            device = _device(setup)
+        except Exception as error:
+            reply(str(error))
+            os._exit(0)
+        reply(None)
         stream = _stream(messages)
         try:
-            result: object = (finalize if job == "finalize" else run)(stream, *arguments)
+            call = finalize if function == "finalize" else run
+            result: object = call(stream, device, setup, *arguments)
         except Exception as error:
             result = error.with_traceback(None)
-        for _ in stream:  # What a failed job has left unread.
+        del device
+        for _ in stream:  # What a failed call has left unread.
             pass
         _native.release_free_memory()
-        pickle.dump((result, _native.take_log()), replies, pickle.HIGHEST_PROTOCOL)
+        reply((result, _native.take_log()))
         del result

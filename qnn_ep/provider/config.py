@@ -38,5 +38,9 @@ class SessionConfig:
         self.name_prefix = entries.get("ep.context_node_name_prefix", "")
         self.context_path: Path | None = PATH.parse(entries.get("ep.context_file_path", ""))
 
+    def compiled_model_path(self, model: Path | None) -> Path | None:
+        """Where ONNX Runtime writes the compiled form of `model`."""
+        return self.context_path or (model and model.with_stem(f"{model.stem}_ctx"))
+
     def _flag(self, key: str) -> bool:
         return bool(parse_value(key, self.entries.get(key, "0"), FLAG))

@@ -10,7 +10,8 @@ from functools import cached_property
 from pathlib import Path
 
 from qnn_ep import _native
-from qnn_ep.backend.backend import Backend
+from qnn_ep._util.resources import python_executable
+from qnn_ep.backend.backend import Backend, warn_of_no_worker
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.backend.library import Library, load_library
 from qnn_ep.backend.program import Variant
@@ -86,11 +87,15 @@ class Connection:
     def dry_backend(self, recorder: recording.Recording) -> Backend:
         return Backend(self._quiet_options, self._validator, self._through(recorder))
 
-    @property
+    @cached_property
     def _worker(self) -> Library | None:
-        """A recorder that is given as the backend would record in the worker too."""
-        is_real = self.computes and not recording.is_recorder(self._path)
-        return self._executor if is_real and self._options.worker_process else None
+        """The library for the worker process. Not our recorder, which would record there too."""
+        if not self.computes or recording.is_recorder(self._path):
+            return None
+        if self._options.worker_process and not python_executable():
+            warn_of_no_worker("this application has no Python to start as the worker process")
+            return None
+        return self._executor if self._options.worker_process else None
 
     def _through(self, recorder: recording.Recording) -> Library:
         native = _native.Library.from_provider(recorder.address, _Lease(recorder))

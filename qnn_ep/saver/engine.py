@@ -7,11 +7,12 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from qnn_ep._util.files import scratch_folder
+from qnn_ep._util.resources import python_executable
 from qnn_ep.errors import InputError
 from qnn_ep.saver import native
 from qnn_ep.saver.outcome import Outcome, read_outcome
@@ -56,13 +57,17 @@ def run_engine(
     timeout: float | None = None,
 ) -> Outcome:
     """Replay `trace`, by its compiled `program` if given. `arguments` are that program's."""
-    worker = Path(__file__).with_name("worker.py")
-    command: Arguments = (
-        [program] if program else [sys.executable, "-I", "-S", worker, native.engine_path()]
-    )
+    if program:
+        command: Arguments = [program]
+    elif python := python_executable():
+        command = [python, "-I", "-S", Path(__file__).with_name("worker.py"), native.engine_path()]
+    else:
+        raise InputError(
+            "a replay needs a child process, and this application has no Python for it"
+        )
     given = b"" if program else marshal.dumps(make_program(trace))
-    with tempfile.TemporaryDirectory(prefix="qnn-ep-") as scratch:
-        report = Path(scratch, "report.jsonl")
+    with scratch_folder() as scratch:
+        report = scratch / "report.jsonl"
         report.touch()
         command = [*command, "--report", report, "--params", trace.params.absolute(), *arguments]
         status, printed = run_child(command, given=given, environment=environment, timeout=timeout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -12,6 +13,7 @@ from typing import Any
 
 from qnn_ep._util import resources
 from qnn_ep.errors import InputError
+from qnn_ep.saver.trace import PARAMS_FILE, TRACE_FILE
 
 _RECORDER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dump_open": (c_char_p, c_char_p, c_uint64, c_uint64, c_int, POINTER(c_void_p)),
@@ -76,9 +78,15 @@ class Dump:
         """Replace the dump in `folder`, or if that one must stay, take a subfolder."""
         handle = c_void_p()
         arguments = os.fsencode(folder), max_runs, max_bytes, keep_existing, byref(handle)
+        with contextlib.suppress(OSError):  # The recorder says what is wrong with the path.
+            folder.mkdir(0o700, parents=True)
         if error := _recorder().qnn_ep_dump_open(*arguments):
             raise InputError(f"cannot record to {folder}: {os.fsdecode(error)}")
-        return Dump(handle.value)
+        dump = Dump(handle.value)
+        for name in (TRACE_FILE, PARAMS_FILE):  # They will hold weights and inputs of any model.
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                (dump.folder / name).chmod(0o600)
+        return dump
 
     @staticmethod
     def exported() -> Dump | None:

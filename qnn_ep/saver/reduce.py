@@ -24,7 +24,7 @@ from qnn_ep.saver.trial import Bench, Result, first_failure, is_alike
 from qnn_ep.saver.writer import check_destination, write_dump
 
 # A candidate hangs if it takes this much longer than the whole dump did.
-_PATIENCE_FACTOR, _PATIENCE_SECONDS = 5, 60
+_TIMEOUT_FACTOR, _TIMEOUT_SECONDS = 5, 60
 
 Progress = Callable[[str], AbstractContextManager[object]]
 
@@ -147,8 +147,8 @@ def reduce(
     backends, started = backends_for(trace, backend), time.monotonic()
     with progress("Looking for the failure"):
         outcome = run_engine(trace, backends, timeout=timeout)
-        patience = _PATIENCE_SECONDS + _PATIENCE_FACTOR * (time.monotonic() - started)
-        bench = Bench(backends[0], timeout or patience, rtol, atol)
+        default_timeout = _TIMEOUT_SECONDS + _TIMEOUT_FACTOR * (time.monotonic() - started)
+        bench = Bench(backends[0], timeout or default_timeout, rtol, atol)
         failure = first_failure(finding for finding in outcome.findings if finding.kind != "output")
         if failure is None:
             piece, failure, bench = _find_wrong_result(trace, backend, bench)

@@ -107,6 +107,6 @@ def render(trace: Trace, folder: Path | None = None) -> list[Path]:
         ),
     }
     for path, text in files.items():
-        with atomic_write(path) as partial:
+        with atomic_write(path, [trace.params]) as partial:
             partial.write_text(text, encoding="utf-8", newline="\n")
     return list(files)

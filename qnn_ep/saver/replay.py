@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qnn_ep._util import resources
-from qnn_ep._util.files import atomic_write
+from qnn_ep._util.files import atomic_write, scratch_folder
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.errors import InputError
 from qnn_ep.ir import chips
@@ -95,9 +94,9 @@ def _collect_outputs(trace: Trace, folder: Path) -> Arrays:
     return earlier | {name: arrays[-1] for name, arrays in history.items()}
 
 
-def _save_arrays(path: Path, arrays: Arrays) -> None:
+def _save_arrays(path: Path, arrays: Arrays, trace: Trace) -> None:
     # Not np.savez, which reserves some names for its own arguments.
-    with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with atomic_write(path, [trace.params]) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, array in arrays.items():
             text = name.encode("utf-8", "replace").decode()
             with archive.open(f"{text}.npy", "w", force_zip64=True) as member:
@@ -128,8 +127,8 @@ def replay(
 ) -> Outcome:
     """The arguments are those of `qnn-ep replay`. Only with `compiled` is the dump's code run."""
     folder = dump_folder(folder)
-    with tempfile.TemporaryDirectory(prefix="qnn-ep-") as scratch_name:
-        scratch, program, notes = Path(scratch_name), None, []
+    with scratch_folder() as scratch:
+        program, notes = None, []
         if compiled and qualcomm.is_qualcomm_dump(folder):
             trace = qualcomm.import_dump(folder, scratch, timeout)
             if soc_model is None and not resources.is_arm64():
@@ -171,7 +170,7 @@ def replay(
         if inputs:
             outcome.notes.append("runs with other inputs than the recorded ones are not compared")
         if out:
-            _save_arrays(out.expanduser(), _collect_outputs(trace, scratch))
+            _save_arrays(out.expanduser(), _collect_outputs(trace, scratch), trace)
         if record:
             recorded = read_trace(environment["QNN_EP_RECORD_DIR"])
             if recorded.write_failed:

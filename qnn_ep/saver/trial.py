@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from qnn_ep._util.files import scratch_folder
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.errors import InputError
 from qnn_ep.saver import values
@@ -65,13 +65,11 @@ class Bench:
         )
         last = trace.calls[-1]
         self.attempts += 1
-        with tempfile.TemporaryDirectory(prefix="qnn-ep-") as scratch:
+        with scratch_folder() as scratch:
             outcome = run_engine(
                 trace, [backend or self.backend, "--out", scratch], timeout=self.timeout
             )
-            outputs = [
-                saved_output(Path(scratch), last.number, i) for i in range(len(last.outputs))
-            ]
+            outputs = [saved_output(scratch, last.number, i) for i in range(len(last.outputs))]
         return Result(trace, first_failure(outcome.findings), outputs)
 
     def reference(self, piece: Piece) -> dict[int, NDArray[Any]]:

@@ -1,8 +1,11 @@
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
-from qnn_ep._util.files import atomic_write
+from qnn_ep._util.files import atomic_write, put_in_place
 
 
 def mode_of(path):
@@ -41,3 +44,29 @@ def test_a_file_is_never_more_readable_than_its_sources(
     finally:
         os.umask(umask)
     assert mode_of(out) == expected
+
+
+def test_a_file_that_is_moved_into_place_gets_the_mode_of_a_new_one(tmp_path):
+    written, new, private = (tmp_path / name for name in ("written", "new", "private"))
+    new.touch()
+    private.touch(0o600)
+    for name, source, mode in (("a", new, mode_of(new)), ("b", private, 0o600)):
+        written.touch(0o400)
+        put_in_place(written, tmp_path / name, [source])
+        assert mode_of(tmp_path / name) == mode
+
+
+def test_sigterm_ends_the_process_and_leaves_nothing(tmp_path):
+    code = """if True:
+        import signal
+        from pathlib import Path
+        from qnn_ep._util.files import atomic_write, scratch_folder
+        with scratch_folder() as folder, atomic_write(Path("out")) as partial:
+            for file in (folder / "params.bin", partial):
+                file.write_bytes(b"weights")
+            signal.raise_signal(signal.SIGTERM)
+    """
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment)
+    assert done.returncode == -signal.SIGTERM
+    assert list(tmp_path.iterdir()) == []

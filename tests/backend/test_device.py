@@ -121,6 +121,21 @@ def test_errors_name_what_is_missing(device):
     """)
 
 
+@pytest.mark.parametrize("status", [14001, 1007])
+def test_a_worker_that_cannot_open_the_npu_leaves_the_work_to_this_process(device, status):
+    device.run(f"""
+        import subprocess
+        only_in_workers = os.environ | dict(DEVICE_FAILS="deviceCreate {status} 99")
+        subprocess.Popen = partial(subprocess.Popen, env=only_in_workers)
+        m.Tanh(m.Neg(m.MatMul(m.input(normal(4, 32)), normal(32, 8))))
+        apart = dict(cpu_nodes="Neg", allow_cpu=True, keep_small_partitions=True)
+        with pytest.warns(qnn_ep.QnnWarning, match="cannot open the NPU.*{status}") as caught:
+            session = check(m, **apart, **on_device)
+        assert len(caught) == 1
+        assert [refusal.node.op for refusal in provider_of(session).refusals()] == ["Neg"]
+    """)
+
+
 @pytest.mark.parametrize("status", [1007, 1011])
 def test_a_run_outlives_a_restart_of_the_npu(device, status):
     device.run(f"""

@@ -1,6 +1,8 @@
 """The backend crashes, hangs or fails, through a library that forwards all its other calls."""
 
+import errno
 import json
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ import qnn_ep
 from qnn_ep.api import provider_of
 from qnn_ep.backend import worker
 from qnn_ep.backend.discovery import find_backend
+from qnn_ep.saver.replay import replay
 
 TESTS = Path(__file__).parents[1]
 APART = {"cpu_nodes": "Neg", "allow_cpu": True, "keep_small_partitions": True}
@@ -117,7 +120,7 @@ def test_the_commands_outlive_the_backend(library, plan, tmp_path, name, call):
     assert "crashed" in json.dumps(json.loads(done.stdout)) + done.stderr
 
 
-def start_hanging(library, plan, tmp_path, call, opening):
+def start_hanging(library, plan, tmp_path, call, opening, m=None):
     """A process that is waiting for its worker, and that worker."""
     plan.write_text(call)
     code = f"""if True:
@@ -130,7 +133,7 @@ def start_hanging(library, plan, tmp_path, call, opening):
         except KeyboardInterrupt:
             sys.exit(42)
     """
-    line = [sys.executable, "-c", code, model().save(tmp_path / "m.onnx"), library]
+    line = [sys.executable, "-c", code, (m or model()).save(tmp_path / "m.onnx"), library]
     process, pid = subprocess.Popen(line), plan.with_suffix(".pid")
     while not (pid.exists() and pid.read_text().endswith("\n")):
         assert process.poll() is None
@@ -204,9 +207,9 @@ def in_three_partitions():
 
 def test_partitions_are_finalized_side_by_side(monkeypatch):
     worker.stop_idle_workers()
-    steps, send, result = [], worker._Worker.send, worker._Worker.result
+    steps, send, result = [], worker._Worker.send, worker.WorkerCall.result
     monkeypatch.setattr(worker._Worker, "send", lambda *a: steps.append("send") or send(*a))
-    monkeypatch.setattr(worker._Worker, "result", lambda *a: steps.append("wait") or result(*a))
+    monkeypatch.setattr(worker.WorkerCall, "result", lambda *a: steps.append("wait") or result(*a))
     monkeypatch.setattr(worker, "_turns", threading.Semaphore(2))
     monkeypatch.setattr("qnn_ep.compiler.partition.grouping._IN_PARALLEL", 2)
     check(in_three_partitions(), **APART)
@@ -219,3 +222,106 @@ def test_a_crash_in_one_partition_leaves_the_others(library, plan):
         session = check(in_three_partitions(), backend_path=library, **APART)
     assert "bad" in cpu_nodes(session)
     assert not {"first", "last"} & set(cpu_nodes(session))
+
+
+def test_a_call_that_is_never_collected_gives_its_turn_back(monkeypatch):
+    """Its owner may be waiting for a lock, or for a turn for an earlier partition."""
+    monkeypatch.setattr(worker, "_turns", threading.Semaphore(1))
+    session = open_session(model())
+    backend = provider_of(session).connection.backend
+    call = worker.WorkerCall("finalize", (backend._setup, "empty", []), list, 60)
+    call.start_early()
+    try:
+        assert worker._turns.acquire(timeout=120)
+    finally:
+        call.cancel()
+
+
+def test_threads_open_sessions_and_compile_shapes_with_fewer_turns_than_threads():
+    python("""
+        import faulthandler, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from qnn_ep.backend import worker
+        from qnn_ep.compiler.partition import grouping
+        from support import Model, check, normal, open_session
+
+        faulthandler.dump_traceback_later(240, exit=True)
+        worker._turns, grouping._IN_PARALLEL = threading.Semaphore(1), 3
+        pieces, dynamic = Model(), Model()
+        x = pieces.input(normal(1, 8))
+        for _ in range(4):
+            x = pieces.Neg(pieces.Tanh(x))
+        dynamic.Tanh(dynamic.input(normal(1, 8), shape=["rows", 8]))
+        shared = open_session(dynamic, shape_buckets="off")
+
+        def work(rows):
+            check(pieces, cpu_nodes="Neg", allow_cpu=True, keep_small_partitions=True)
+            return len(shared.run(None, {"x0": normal(rows, 8)})[0])
+
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(work, range(1, 9))) == list(range(1, 9))
+    """)
+
+
+def test_ctrl_c_ends_a_worker_that_was_started_early(library, plan, tmp_path):
+    apart = "qnn_ep.session(path, cpu_nodes='Neg', keep_small_partitions=1"
+    process, worker = start_hanging(
+        library, plan, tmp_path, "finalize hang Sin", f"{apart}, **options)", in_three_partitions()
+    )
+    process.send_signal(signal.SIGINT)
+    try:
+        assert process.wait(20) == 42
+    finally:
+        process.kill()
+    assert_ends(worker)
+
+
+def test_a_worker_that_has_left_is_replaced_whatever_its_pipe_raises(monkeypatch):
+    def dump_as_on_windows(message, pipe, protocol, dump=pickle.dump):
+        try:
+            dump(message, pipe, protocol)
+            pipe.flush()
+        except BrokenPipeError:
+            failures.append(message)
+            raise OSError(errno.EINVAL, "Invalid argument") from None
+
+    failures = []
+    worker.stop_idle_workers()
+    check(model())
+    (idle,) = worker._idle
+    while idle._replies.empty():  # Until it has said that it is ready.
+        time.sleep(0.01)
+    idle._process.kill()
+    idle._process.wait()
+    monkeypatch.setattr(pickle, "dump", dump_as_on_windows)
+    assert cpu_nodes(check(model())) == []
+    assert len(failures) == 1
+
+
+@pytest.fixture
+def app(tmp_path, monkeypatch):
+    """Stands in for an application that holds Python, and notes if it is started."""
+    path = tmp_path / "app"
+    path.write_text('#!/bin/sh\ntouch "$0.started"\n')
+    path.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(path))
+    worker.stop_idle_workers()
+    yield
+    assert not path.with_suffix(".started").exists()
+
+
+@pytest.mark.parametrize(("name", "value"), [("frozen", True), ("base_exec_prefix", "/none")])
+def test_an_app_without_a_python_compiles_in_its_own_process(
+    app, monkeypatch, tmp_path, name, value
+):
+    monkeypatch.setattr(sys, name, value, raising=False)
+    with pytest.warns(qnn_ep.QnnWarning, match="has no Python to start"):
+        check(model(), saver_dir=tmp_path / "dump")
+    assert not worker._idle
+    with pytest.raises(qnn_ep.InputError, match="has no Python"):
+        replay(tmp_path / "dump")
+
+
+def test_an_embedded_interpreter_starts_the_python_that_it_comes_from(app):
+    check(model())
+    assert len(worker._idle) == 1

@@ -43,9 +43,9 @@ def python(*arguments):
 
 
 def test_a_session_is_compiled_and_checked_in_the_worker(model, monkeypatch):
-    jobs, start = [], worker.Job.__init__
+    jobs, start = [], worker.WorkerCall.__init__
     monkeypatch.setattr(
-        worker.Job,
+        worker.WorkerCall,
         "__init__",
         lambda job, kind, *rest: jobs.append(kind) or start(job, kind, *rest),
     )

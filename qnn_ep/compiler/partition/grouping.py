@@ -15,9 +15,10 @@ from qnn_ep._util import progress
 from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.executable import BuildError
 from qnn_ep.backend.status import BackendDied
-from qnn_ep.backend.worker import Job
+from qnn_ep.backend.worker import WorkerCall
 from qnn_ep.compiler.partition.assemble import join, make_variant, unportable_values
 from qnn_ep.compiler.partition.cost import not_worth_crossing
+from qnn_ep.compiler.partition.culprits import change_of, find_fault
 from qnn_ep.compiler.partition.lowering import Lowered, Lowering
 from qnn_ep.compiler.partition.partition import connected_pieces, form_groups
 from qnn_ep.compiler.partition.plan import Partition, RefusedAt
@@ -52,7 +53,7 @@ class _Draft:
     group: tuple[Lowered, ...]
     partition: Partition
     prepared: Graph | None = None
-    job: Job | None = None  # It is finalizing `prepared`.
+    call: WorkerCall | None = None  # It is finalizing `prepared`.
 
 
 class Grouping:
@@ -66,8 +67,8 @@ class Grouping:
         while True:
             groups = [tuple(group) for group in self._groups()]
             done = {group: done[group] for group in groups if group in done}
-            with ExitStack() as jobs:
-                for draft in self._drafts([g for g in groups if g not in done], jobs):
+            with ExitStack() as calls:
+                for draft in self._drafts([g for g in groups if g not in done], calls):
                     if len(groups) > 1:
                         progress.advance(f"partition {len(done) + 1} of {len(groups)}")
                     if partition := self._partition(draft):
@@ -93,7 +94,7 @@ class Grouping:
                     idle |= dict.fromkeys(group, "nothing uses its result")
             lowering.withdraw(idle, RefusedAt.FOLLOWS)
             groups = [group for group in groups if group[0] not in idle]
-            if not self._weighs():
+            if not self._drops_cheap_pieces():
                 return groups
             pieces = [piece for group in groups for piece in connected_pieces(group)]
             cheap = not_worth_crossing(graph, pieces) | deciding_a_shape(lowering, pieces)
@@ -101,25 +102,27 @@ class Grouping:
                 return groups
             lowering.withdraw(cheap, RefusedAt.COST)
 
-    def _weighs(self) -> bool:
-        """A model that the NPU takes whole is what the user asked for, however small."""
+    def _drops_cheap_pieces(self) -> bool:
+        """Not if the NPU takes the whole model: the user asked for that, however small it is."""
         if not self._settings.allow_cpu or self._settings.options.keep_small_partitions:
             return False
         has_crossings = any(not refusal.is_offload for refusal in self._lowering.refusals.values())
         return has_crossings or self._graph.is_subgraph
 
-    def _drafts(self, groups: Sequence[Sequence[Lowered]], jobs: ExitStack) -> Iterator[_Draft]:
+    def _drafts(self, groups: Sequence[Sequence[Lowered]], calls: ExitStack) -> Iterator[_Draft]:
         """In order. Workers are finalizing the next ones meanwhile."""
         settings, ahead = self._settings, deque[_Draft]()
         for draft in map(self._draft, groups):
             if len(groups) > 1 and not draft.partition.is_dynamic:
-                with suppress(BuildError):  # It comes again when the draft's turn has come.
+                with suppress(BuildError):  # `_partition` meets it again, and deals with it.
                     draft.prepared = self._prepare(draft.group, settings.options)
                 if draft.prepared and draft.prepared.outputs:
-                    draft.job = settings.backend.finalize_job(draft.prepared, draft.partition.name)
-                if draft.job:
-                    jobs.callback(draft.job.cancel)
-                    draft.job.start_early()
+                    draft.call = settings.backend.finalize_call(
+                        draft.prepared, draft.partition.name
+                    )
+                if draft.call:
+                    calls.callback(draft.call.cancel)
+                    draft.call.start_early()
             ahead.append(draft)
             if len(ahead) == _IN_PARALLEL:
                 yield ahead.popleft()
@@ -157,34 +160,39 @@ class Grouping:
                     raise
                 return self._compiled(_Draft(draft.group, draft.partition), plain, str(error))
         except BuildError as error:
-            self._deal_with(draft.group, error, plain)
+            self._mend_or_withdraw(draft.group, error, plain)
             return None
 
-    def _deal_with(self, group: Sequence[Lowered], error: BuildError, options: Options) -> None:
+    def _mend_or_withdraw(
+        self, group: Sequence[Lowered], error: BuildError, options: Options
+    ) -> None:
         """Find the units that keep the group from compiling, and mend or withdraw them."""
-        from qnn_ep.compiler.partition.culprits import find_culprits
-
-        lowering, attempt = self._lowering, partial(self._attempt, options=options)
+        lowering = self._lowering
         self._deadline = self._deadline or time.monotonic() + options.finalize_search_seconds
-        culprits, is_complete = find_culprits(group, error, attempt, self._deadline)
-        lowering.is_provisional |= not is_complete
-        if is_complete and self._settings.on_fault:
-            self._report(list(culprits), options)
-        # A refusal is the backend's word that it lacks the ops. A crash is a fault, to get around.
-        is_crash = is_complete and isinstance(error.cause, BackendDied)
-        for remedy in (Remedy.BARRIER, Remedy.FLOAT) if is_crash else ():
-            if any(remedy in item.remedies for item in culprits):
-                continue
-            try:
-                forms = {item: lowering.in_other_form(item, remedy) for item in culprits}
-            except Unsupported:
-                continue
-            if attempt(list(forms.values())) is None:
+
+        def changes(culprits: Sequence[Lowered]) -> Iterator[Change]:
+            # A refusal means that the backend lacks the ops. Only a crash may go in another form.
+            if isinstance(error.cause, BackendDied):
+                for remedy in (Remedy.BARRIER, Remedy.FLOAT):
+                    if not any(remedy in item.remedies for item in culprits):
+                        yield change_of(remedy, culprits)
+
+        named = [item for item in group if item.unit.root.label in error.origin[:1]]
+        attempt = partial(self._attempt, options=options)
+        _, problems, change = find_fault(group, str(error), attempt, changes, self._deadline, named)
+        if not change:
+            lowering.is_provisional = True
+            unsearched = "it is among the nodes that finalize_search_seconds left unsearched"
+            problems = {item: f"{unsearched}: {problem}" for item, problem in problems.items()}
+        elif self._settings.on_fault:
+            self._report(list(problems), options)
+        if change and change.remedy is not Remedy.CPU:
+            with suppress(Unsupported):
+                forms = {item: lowering.in_other_form(item, change.remedy) for item in problems}
                 lowering.lowered = [forms.get(item, item) for item in lowering.lowered]
-                change = Change.of(remedy, [item.unit.members for item in culprits])
                 lowering.repairs.append(Repair(f"A graph did not compile: {error}", [change]))
                 return
-        lowering.withdraw(culprits, RefusedAt.FINALIZE)
+        lowering.withdraw(problems, RefusedAt.FINALIZE)
 
     def _report(self, culprits: Sequence[Lowered], options: Options) -> None:
         assert self._settings.on_fault
@@ -199,26 +207,30 @@ class Grouping:
         settings, group, partition = self._settings, draft.group, draft.partition
         joined, prepared = join(self._graph, group), draft.prepared or self._prepare(group, options)
         if settings.portable and (names := unportable_values(joined, prepared)):
-            if draft.job:
-                draft.job.cancel()
+            if draft.call:
+                draft.call.cancel()
             edge = [i for i in group if not names.isdisjoint({*i.graph.inputs, *i.graph.outputs})]
             reason = f"a compiled model cannot have '{min(names)}' at the edge of a QNN graph"
             self._lowering.withdraw(dict.fromkeys(edge, reason), RefusedAt.TYPE)
             return None
-        compile = partial(settings.backend.compile, name=partition.name, started=draft.job)
+        compile = partial(settings.backend.compile, name=partition.name, started=draft.call)
         variant = make_variant(self._graph, joined, prepared, compile)
         kept = prepared if settings.keeps_graphs else None
         variant = replace(variant, unoptimized_because=retried, graph=kept)
         return replace(partition, variants=(variant,))
 
-    def _attempt(self, units: Sequence[Lowered], options: Options) -> BuildError | None:
+    def _attempt(
+        self, units: Sequence[Lowered], change: Change | None, options: Options
+    ) -> str | None:
         try:
+            if change:
+                units = [self._lowering.in_other_form(item, change.remedy) for item in units]
             prepared = self._prepare(units, options)
             if prepared.outputs:
                 self._settings.backend.compile(prepared, "search")
-        except BuildError as error:
-            self._lowering.is_provisional |= _is_hang(error)
-            return error.with_traceback(None)
+        except (BuildError, Unsupported) as error:
+            self._lowering.is_provisional |= isinstance(error, BuildError) and _is_hang(error)
+            return str(error)
         return None
 
 

@@ -5,22 +5,17 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from qnn_ep._util.search import Budget, minimize
 from qnn_ep.backend.worker import stop_idle_workers
 from qnn_ep.compiler import pipeline
-from qnn_ep.compiler.partition.culprits import repeats
+from qnn_ep.compiler.partition.culprits import change_of, find_fault
 from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.remedies import Change, Remedy, Repair
 from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
 from qnn_ep.provider.check.trials import Trial, Trials
 
 
-class _OutOfTime(Exception):
-    pass
-
-
-class Search:
-    """`found` hears of each fault."""
+class Repairer:
+    """Calls `found` with the culprits of each fault, and the repair so far."""
 
     def __init__(
         self,
@@ -45,37 +40,29 @@ class Search:
             self.is_provisional |= trial.is_provisional
             lowered = self._trials.replanning.lower(self._repair).lowered
             self._units = [x for x in lowered if not _is_folded(x)]
-            try:
-                self._mend_one_fault()
-            except _OutOfTime:
-                self.is_provisional = True
-                self._all_to_cpu("repair_seconds ran out before the nodes were found")
+            self._mend_one_fault(trial.problem)
             if not self._allows_cpu and self._repair.nodes(Remedy.CPU):
                 return self._repair, None
             stop_idle_workers()
             trial = self._trials.whole(self._repair)
             if not self._units:
-                break  # The CPU provider computes it all, whatever it makes of that.
+                break  # Nothing is left on the NPU, so there is nothing more to mend.
         self.is_provisional |= trial.is_provisional
         return self._repair, trial
 
-    def _mend_one_fault(self) -> None:
+    def _mend_one_fault(self, problem: str) -> None:
         if not self._units:
             return self._all_to_cpu("no node is wrong by itself")
-        minimum = minimize(self._units, self._fails, Budget())
-        culprits = minimum.items
-        self._found(self._repair, culprits)
-        change = next(self._changes_that_help(culprits))
-        twins = [each for each in repeats(self._units, culprits) if self._fails(each)]
-        self._add(change)
-        if change.remedy is not Remedy.UNOPTIMIZED:
-            for each in twins:
-                self._add(Change.of(change.remedy, [item.unit.members for item in each]))
-        return None
+        fault = find_fault(self._units, problem, self._problem, self._changes, self._deadline)
+        if not fault.change:
+            self.is_provisional = True
+            return self._all_to_cpu("repair_seconds ran out before the nodes were found")
+        self._found(self._repair, fault.culprits)
+        return self._add(fault.change)
 
-    def _changes_that_help(self, culprits: Sequence[Lowered]) -> Iterator[Change]:
-        units = [item.unit.members for item in culprits]
-        on_cpu = Change.of(Remedy.CPU, units)
+    def _changes(self, culprits: Sequence[Lowered]) -> Iterator[Change]:
+        """Those that could help and have not been made, the cheapest first."""
+        units, on_cpu = [item.unit.members for item in culprits], change_of(Remedy.CPU, culprits)
         traces = (variant.trace for variant in self._try(culprits).schedule.variants)
         fired = {firing.rule for trace in traces for firing in trace}
         optional = (step.name for step in pipeline.OPTIMIZATIONS if step not in pipeline.TIDYING)
@@ -88,19 +75,14 @@ class Search:
             Remedy.SEPARATE: on_cpu.entries if len(culprits) > 1 else (),
         }
         for remedy, entries in candidates.items():
-            change = Change(remedy, on_cpu.nodes, entries)
-            is_new = not set(self._repair.options.get(remedy, ())).issuperset(entries)
-            if is_new and not self._try(culprits, change).problem:
-                yield change
-        yield on_cpu
+            if not set(self._repair.options.get(remedy, ())).issuperset(entries):
+                yield Change(remedy, on_cpu.nodes, entries)
 
-    def _fails(self, kept: Sequence[Lowered]) -> bool:
-        return self._try(kept).problem is not None
+    def _problem(self, kept: Sequence[Lowered], change: Change | None) -> str | None:
+        return self._try(kept, *([change] if change else [])).problem
 
     def _try(self, kept: Sequence[Lowered], *changes: Change) -> Trial:
         """With only these units on the NPU."""
-        if time.monotonic() >= self._deadline:
-            raise _OutOfTime
         others = set(self._units).difference(kept)
         repair = self._repair._replace(changes=(*self._repair.changes, *changes))
         trial = self._trials.without({n for item in others for n in item.unit.members}, repair)

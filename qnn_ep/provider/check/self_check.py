@@ -65,9 +65,9 @@ class SelfCheck:
             if earlier is not repair and not (trial := trials.whole(earlier)).problem:
                 return Verdict(trial, earlier, is_provisional=trial.is_provisional)
 
-        from qnn_ep.provider.check.repair import Search
+        from qnn_ep.provider.check.repair import Repairer
 
-        search = Search(
+        search = Repairer(
             trials,
             partial(self._dump, trials),
             self.planning.options.repair_seconds,

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qnn_ep import _native
-from qnn_ep._util.files import atomic_write
+from qnn_ep._util.files import Sources, atomic_write
 from qnn_ep.backend.backend import Backend
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.context.reader import NOTES_KEY, SOURCE
+from qnn_ep.provider.store.model_files import weight_sources
 
 FORMAT_VERSION = 1
 _MAX_EMBEDDED_BYTES = 2**31 - 2**20  # Protobuf's limit, less room for the rest of the model.
@@ -37,6 +38,10 @@ class _Group:
     path: Path
     graphs: set[str] = field(default_factory=set)
     members: set[Path] = field(default_factory=set)  # Where each would have put its own binary.
+    sources: list[Path | None] = field(default_factory=list)
+
+    def write(self) -> None:
+        _write(self.path, self.context.binary(), self.sources)
 
 
 _group: _Group | None = None
@@ -85,7 +90,7 @@ class ContextWriter:
             if self._config.shares_contexts and self._config.stops_sharing:
                 self._group, _group = self._group or _group, None
                 if self._group:
-                    _write(self._group.path, self._group.context.binary())
+                    self._group.write()
 
     def _store(self, data: bytes, model_path: Path | None) -> bytes:
         if self._config.embeds_context:
@@ -94,7 +99,7 @@ class ContextWriter:
                 raise InputError("an ONNX file cannot embed 2 GB; keep the binary beside the model")
             return data
         path = self._binary_path(model_path)
-        _write(path, data)
+        _write(path, data, _sources(model_path))
         return path.name.encode(errors="surrogateescape")
 
     def _join_group(
@@ -110,6 +115,7 @@ class ContextWriter:
                     _group = None
                 _group = _group or _Group(self._backend.new_context(shares_weights=True), path)
                 _group.members.add(path)
+                _group.sources += _sources(model_path)
             group = self._group = self._group or _group
             assert group
             name = _unused_name(group, name)
@@ -127,9 +133,7 @@ class ContextWriter:
         }
 
     def _binary_path(self, model_path: Path | None) -> Path:
-        model = self._config.context_path
-        if model is None and model_path:
-            model = model_path.with_stem(f"{model_path.stem}_ctx")
+        model = self._config.compiled_model_path(model_path)
         if model is None:
             raise InputError("set ep.context_file_path, or embed the binary: the model has no path")
         number = f"_{self._written}" if self._written else ""
@@ -151,7 +155,7 @@ def _unused_name(group: _Group, name: str) -> str:
 
 
 def _end_unfinished(group: _Group, newcomer: Path) -> None:
-    """Its last session failed, or never came. The models that it has written get their binary."""
+    """A group whose last session failed or never came. Its models so far get their binary."""
     warnings.warn(
         f"the models that share '{group.path}' never had ep.stop_share_ep_contexts; that group "
         f"ends here, and a new one begins with '{newcomer}'. Models that share lie in one folder",
@@ -159,9 +163,14 @@ def _end_unfinished(group: _Group, newcomer: Path) -> None:
         stacklevel=2,
     )
     if group.path.parent.is_dir():
-        _write(group.path, group.context.binary())
+        group.write()
 
 
-def _write(path: Path, data: bytes) -> None:
-    with atomic_write(path) as partial:
+def _sources(model: Path | None) -> Sources:
+    """A model in memory says nothing of who may read it, and this file is made to be shipped."""
+    return weight_sources(model) if model else ()
+
+
+def _write(path: Path, data: bytes, sources: Sources) -> None:
+    with atomic_write(path, sources) as partial:
         partial.write_bytes(data)

@@ -203,7 +203,7 @@ class FusedNode:
         if mode == "first" and variant.verdict == Status.PASSED:
             made.status = Status.PASSED
         # A compiled model's graph has no estimate of its time, and was tried when it was compiled.
-        is_guarded = backend.runs_in_worker and variant.executable and variant.executable.patience
+        is_guarded = backend.runs_in_worker and variant.executable and variant.executable.timeout
         if mode == "off" and not is_guarded:
             made.status = Status.UNCHECKED
         return made

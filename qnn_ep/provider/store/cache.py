@@ -40,7 +40,7 @@ from qnn_ep.provider.store.fingerprint import builder_versions, digest, file_sta
 _HEADER = "qnn_ep cache {:08x} {:016x} {:016x}\n"  # The checksum, the JSON's length, and the end.
 _HEADER_BYTES = len(_HEADER.format(0, 0, 0))
 _ALIGNMENT = 4096
-_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)  # But do not create.
+_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)  # No O_CREAT: it may be evicted.
 
 
 class Cache:
@@ -62,8 +62,8 @@ class Cache:
             try:
                 return self.stored(path, graph)
             except (InputError, OSError, ValueError, LookupError, TypeError) as error:
-                # A handler may keep the record. The error itself would keep the file mapped, and
-                # Windows could not replace it.
+                # Only the text is logged. A log handler that kept the exception would keep the
+                # file mapped, and Windows could not replace it.
                 logging.getLogger("qnn_ep").warning(
                     "rebuilding the cache entry %s: %s", path, str(error)
                 )
@@ -71,7 +71,7 @@ class Cache:
         if plan.is_provisional:
             return plan
         try:
-            _write(path, plan)
+            _write(path, plan, graph.model_path)
             tidy(path, self._backend.options.cache_limit_mb << 20)
         except (InputError, OSError) as error:
             warnings.warn(f"cache_dir is not used: {error}", QnnWarning, stacklevel=2)
@@ -113,7 +113,7 @@ class Cache:
                 place = slice(base + record["offset"], base + record["offset"] + record["size"])
                 loaded = binary.load(self._backend, data[place], lambda: read()[place], str(path))
                 ops = tuple(OpRecord(name, op, tuple(origin)) for name, op, origin in record["ops"])
-                executable = replace(*loaded.values(), ops=ops, patience=record["patience"])
+                executable = replace(*loaded.values(), ops=ops, timeout=record["timeout"])
             return Variant(
                 executable,
                 {name: _read_port(*port) for name, port in record["inputs"].items()},
@@ -181,14 +181,16 @@ def _append_verdict(path: Path, partition: str, number: int, verdict: object) ->
 
 
 def _read_verdicts(data: bytes) -> dict[tuple[str, int], Any]:
-    """A repair stands, also if another session has passed the graph on its own inputs."""
+    """A verdict is any JSON. Text says that the graph has passed, and replaces no other verdict:
+    a repair stands, even if another session's inputs did not show the fault.
+    """
     verdicts: dict[tuple[str, int], Any] = {}
     for line in data.splitlines(keepends=True):
         text = line.partition(b" ")[2].removesuffix(b"\n")
         if line != _verdict_line(text):
             raise ValueError("wrong checksum of a verdict")
         partition, number, verdict = json.loads(text)
-        if isinstance(verdict, list) or (partition, number) not in verdicts:
+        if not isinstance(verdict, str) or (partition, number) not in verdicts:
             verdicts[partition, number] = verdict
     return verdicts
 
@@ -206,7 +208,9 @@ def _port_record(port: Port) -> tuple[Any, ...]:
     return port.shape, port.dtype.name, port.label, None if port.fixed is None else port.fixed.hex()
 
 
-def _write(path: Path, plan: Plan) -> None:
+def _write(path: Path, plan: Plan, model: Path | None) -> None:
+    from qnn_ep.provider.store.model_files import weight_sources
+
     position = {node: index for index, node in enumerate(plan.graph.nodes)}
     chunks: list[Binary] = []
 
@@ -217,7 +221,7 @@ def _write(path: Path, plan: Plan) -> None:
         return {
             "offset": offset,
             "size": len(data),
-            "patience": built.patience if built else 0,
+            "timeout": built.timeout if built else 0,
             "ops": [(op.name, op.type, op.origin) for op in built.ops] if built else [],
             "inputs": {name: _port_record(port) for name, port in stored.inputs.items()},
             "outputs": {name: _port_record(port) for name, port in stored.outputs.items()},
@@ -249,7 +253,7 @@ def _write(path: Path, plan: Plan) -> None:
     checksum = 0
     for chunk in chunks:
         checksum = zlib.crc32(chunk, checksum)
-    with atomic_write(path) as partial, partial.open("wb") as file:
+    with atomic_write(path, weight_sources(model)) as partial, partial.open("wb") as file:
         file.write(
             _HEADER.format(checksum, len(text), _HEADER_BYTES + sum(map(len, chunks))).encode()
         )

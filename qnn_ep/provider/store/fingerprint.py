@@ -31,7 +31,7 @@ def builder_versions(builders: Iterable[Builder]) -> list[tuple[object, ...]]:
 @functools.cache
 def package_state() -> str:
     """The version, and the files themselves, which change without it in a checkout."""
-    files = [*Path(__file__).parents[1].rglob("*.py"), Path(_native.__file__)]
+    files = [*Path(__file__).parents[2].rglob("*.py"), Path(_native.__file__)]
     return repr((_native.VERSION, sorted(map(file_state, files))))
 
 

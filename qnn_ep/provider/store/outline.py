@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import base64
 import json
-import os
 import time
 import zlib
 from collections.abc import Mapping
@@ -31,6 +30,7 @@ from qnn_ep.provider.check.overflow import may_overflow
 from qnn_ep.provider.store import cache
 from qnn_ep.provider.store.cache_limit import mark_used
 from qnn_ep.provider.store.fingerprint import builder_versions, digest, package_state
+from qnn_ep.provider.store.model_files import external_data
 from qnn_ep.saver import recording
 
 _LOCATING_OPTIONS = ("cache_dir", "backend_path", "backend_type")
@@ -86,7 +86,7 @@ class OutlineFile:
             return
         # Such as a full disk, or a name that is not UTF-8. The next session is then only slower.
         with suppress(Error, OSError, ValueError, LookupError):
-            files = [*_external_data(self._model), *(Path(p.path) for p in options.op_packages)]
+            files = [*external_data(self._model), *(Path(p.path) for p in options.op_packages)]
             states = {str(file.absolute()): _state(file) for file in files}
             if any(max(state[-2:]) >= self._since for state in states.values() if state):
                 return  # It may have changed since ONNX Runtime read it.
@@ -97,7 +97,7 @@ class OutlineFile:
                 "graph": _graph_record(plan.graph),
                 "model": base64.b64encode(_small_model(plan, opened.get_modelmeta())).decode(),
             }
-            with atomic_write(self._path) as partial:
+            with atomic_write(self._path, [plan.entry, self._model]) as partial:
                 partial.write_bytes(zlib.compress(json.dumps(record).encode()))
 
 
@@ -108,14 +108,6 @@ def _state(path: Path) -> list[int]:
     except OSError:
         return []
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _external_data(model: Path) -> list[Path]:
-    if model.suffix.lower() == ".ort":
-        return []
-    proto = messages.model_class().FromString(model.read_bytes())
-    names = {os.fsdecode(entry.value) for entry in messages.data_locations(proto)}
-    return [folder / name for folder in (model.parent, model.resolve().parent) for name in names]
 
 
 def _stands_alone(plan: Plan) -> bool:
@@ -132,7 +124,7 @@ def _stands_alone(plan: Plan) -> bool:
 
 
 def _small_nodes(plan: Plan) -> list[SourceNode]:
-    """ONNX Runtime sorts them."""
+    """The outline's nodes, in any order, since ONNX Runtime sorts them."""
     on_npu = {node for partition in plan.partitions for node in partition.nodes}
     return [*(n for n in plan.graph.nodes if n not in on_npu), *map(_stand_in, plan.partitions)]
 

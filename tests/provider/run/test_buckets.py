@@ -9,7 +9,7 @@ from support import Model, assert_outputs, normal, open_session, python_calls_du
 
 import qnn_ep
 from qnn_ep.api import provider_of
-from qnn_ep.backend.worker import Job
+from qnn_ep.backend.worker import WorkerCall
 from qnn_ep.provider.planning import Planning
 
 
@@ -167,16 +167,16 @@ def test_explain_says_whether_sizes_can_be_padded():
 
 
 def test_a_run_that_waits_for_the_compiler_holds_up_no_other_session(monkeypatch):
-    m, waiting, done, result = attention(), Event(), Event(), Job.result
+    m, waiting, done, result = attention(), Event(), Event(), WorkerCall.result
 
-    def slow_once(job, seconds):
+    def slow_once(call):
         if not waiting.is_set():
             waiting.set()
             assert done.wait(30)
-        return result(job, seconds)
+        return result(call)
 
     first = open_session(m)
-    monkeypatch.setattr(Job, "result", slow_once)
+    monkeypatch.setattr(WorkerCall, "result", slow_once)
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(run, first, m, 5)
         assert waiting.wait(30)

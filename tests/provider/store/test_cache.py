@@ -3,10 +3,12 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Model, check, normal, plan_of, python, qnn_ops, single
+from support import Model, check, normal, open_session, plan_of, python, qnn_ops, single
 
 import qnn_ep
 from qnn_ep.api import provider_of
+from qnn_ep.provider.store.cache import Cache
+from qnn_ep.provider.store.fingerprint import file_state, package_state
 from qnn_ep.saver.replay import replay
 
 
@@ -120,3 +122,22 @@ def test_only_abandoned_partial_files_are_cleared(tmp_path):
     os.utime(old, (0, 0))
     check(model(), cache_dir=tmp_path)
     assert (old.exists(), growing.exists()) == (False, True)
+
+
+def test_a_verdict_is_any_json_and_a_later_pass_does_not_replace_it(tmp_path):
+    opened = open_session(model(), cache_dir=tmp_path, verify="off")
+
+    def variant():
+        session = provider_of(opened)
+        plan = session.plans[0]
+        stored = Cache(tmp_path, session.connection.backend, []).stored(plan.entry, plan.graph)
+        return stored.partitions[0].variants[0]
+
+    first, repair = variant(), {"steps": [1, None, "a\nb"]}
+    for verdict in ("passed", repair, "passed"):
+        first.remember(verdict)
+    assert variant().verdict == repair
+
+
+def test_every_source_file_of_the_package_is_in_the_key():
+    assert str(file_state(qnn_ep.__file__)) in package_state()
