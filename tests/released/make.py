@@ -21,6 +21,14 @@ def model():
     return m
 
 
+def bounded_model():
+    """The number of rows depends on the input's value."""
+    m = Model()
+    rows = m.Range(np.float32(0), m.input(np.array(9, np.float32)), np.float32(1))
+    m.Tanh(m.MatMul(m.Unsqueeze(rows, np.array([1])), normal(1, 8, scale=0.1)))
+    return m
+
+
 if __name__ == "__main__":
     folder, m = Path(sys.argv[1]), model()
     folder.mkdir(parents=True)
@@ -29,6 +37,8 @@ if __name__ == "__main__":
     qnn_ep.compile_model(source, folder / "embedded.onnx", embed=True)
     with qnn_ep.record(folder / "dump"):
         qnn_ep.session(source).run(None, m.feed)
+    m = bounded_model()
+    qnn_ep.compile_model(m.save(source), folder / "bounded.onnx", inputs=m.feed, bound=16)
     source.unlink()
     for path in (folder / "dump").iterdir():  # `qnn-ep render` makes the rest again.
         if path.name not in ("trace.jsonl", "params.bin"):
