@@ -35,7 +35,7 @@ class _Dumps:
         self._kept: dict[str, str] = {}
 
     def _folder(self, item: pytest.Item) -> Path:
-        # Every xdist worker collects all the selected tests, so they agree.
+        # Every xdist worker collects all the selected tests, so all choose the same folder.
         alone = len(item.session.items) == 1 and not self._on_failure
         return self._root if alone else self._root / folder_name(item.nodeid)
 
@@ -68,7 +68,7 @@ class _Dumps:
         self._failed |= report.failed
         if report.when == "teardown":
             try:
-                if folder := self._finish():  # Reports travel from xdist's workers.
+                if folder := self._finish():  # In the report, it also reaches xdist's main process.
                     report.user_properties.append((_PROPERTY, str(folder)))
             except InputError as error:
                 report.outcome, report.longrepr = "failed", str(error)

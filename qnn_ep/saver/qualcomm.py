@@ -51,7 +51,7 @@ def import_dump(folder: Path, scratch: Path, timeout: float | None) -> Trace:
 
 def with_soc(trace: Trace, soc_model: int) -> Trace:
     """Put back the SoC, which Qualcomm's Saver leaves out."""
-    # At both offsets that releases of HTP have used.
+    # The SoC is given twice, since releases of HTP read it at different offsets.
     configs = (Config(0, custom=(_SOC_OPTION, soc_model, soc_model)),)
     calls = (
         replace(call, configs=configs)

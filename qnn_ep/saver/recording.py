@@ -81,7 +81,7 @@ class Recording:
 
 
 def _wind_up(destination: Destination) -> None:
-    """After its last session. A block is finished by whoever began it."""
+    """Save or finish a dump whose last session has closed. `record` finishes its own."""
     for folder in [key for key, value in _by_folder.items() if value is destination]:
         try:
             if folder in _kept_until_exit:
@@ -187,7 +187,7 @@ def late_provider(
 
 
 def _vacate(folder: Path) -> None:
-    """Drop the variable's dump in `folder`, unless a session is still writing to it."""
+    """Drop the dump that an environment variable began in `folder`, if no session uses it."""
     earlier = _by_folder.get(folder)
     if earlier and not earlier.in_use:
         _by_folder.pop(folder).finish(discard=True)

@@ -124,7 +124,7 @@ class _Reducer:
             ops[::step], lambda kept: self.fails(piece.keeping(kept[::step])), budget, origin
         )
         smallest = piece.keeping(found.items[::step])
-        # With all its ops, the piece is known to fail only as it was.
+        # `keeping` rebuilds the graph, so if no op was dropped, that form has not been tried yet.
         is_proven = len(found.items) < len(piece.ops) or (ops and self.fails(smallest))
         return smallest if is_proven else piece, found.complete
 

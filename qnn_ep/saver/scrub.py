@@ -17,7 +17,7 @@ from qnn_ep.saver.trace import Blob, Tensor, TensorType
 
 
 def _renamed(piece: Piece) -> Piece:
-    """Equal names stay equal, since that may be the fault."""
+    """Equal names stay equal, since a repeated name may be what makes it fail."""
     names: dict[str, dict[str, str]] = {"tensor": {}, "op": {}}
 
     def alias(kind: str, name: str) -> str:

@@ -210,7 +210,7 @@ class Trace:
             yield from filter(None, found)
 
     def notes(self) -> list[str]:
-        """All that keeps this from being the whole story of the recorded program."""
+        """The ways in which the trace falls short of what the recorded program did."""
         notes = [f"in flight when the recording ended: {call.title}" for call in self.in_flight]
         if self.write_failed:
             notes.append("the dump is incomplete: a write failed while recording (a full disk?)")

@@ -62,7 +62,7 @@ def _float_param(name: str, value: float) -> Param:
 
 
 def _saturation(narrow: Tensor, unclipped: Tensor, clipped: Tensor) -> Op:
-    """Models rely on a quantized tensor's range, as in place of a Relu."""
+    """Clip to the quantized tensor's range, which models use in place of a Relu."""
     limits = np.iinfo(values.dtype_of(narrow.data_type))
     low, high = values.to_real(narrow, np.array([limits.min, limits.max])).clip(-3e38, 3e38)
     params = _float_param("min_value", low), _float_param("max_value", high)

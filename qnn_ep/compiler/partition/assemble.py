@@ -46,7 +46,7 @@ def make_variant(
 
 
 def unportable_values(joined: Graph, prepared: Graph) -> set[str]:
-    """The inputs and outputs that need our host's help, which another QNN client would not give."""
+    """The inputs and outputs that only this provider's host code could feed or read."""
     edges = ((joined.inputs, prepared.inputs), (joined.outputs, prepared.outputs))
     converted = {
         name

@@ -83,7 +83,7 @@ class UnitBuilder:
         return any(reader not in unit.members for reader in self.graph.readers[name])
 
     def _checked(self, name: str, tensor: Tensor | None) -> Tensor:
-        """An output, once it is seen to be what ONNX Runtime expects."""
+        """The output, after checking it against what ONNX Runtime expects."""
         value = self.graph.values[name]
         if tensor is None:
             raise Unsupported(f"the output '{name}' is not supported")

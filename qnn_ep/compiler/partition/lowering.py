@@ -68,7 +68,7 @@ class Lowering:
         self.refusals: dict[SourceNode, Refusal] = {}
 
     def run(self) -> Lowering:
-        # A fusion must not swallow a node that somebody has made other plans for.
+        # A fusion must not swallow a node that is kept on the CPU, or that has a remedy.
         untouchable = {
             node
             for node in self.graph.nodes
@@ -96,7 +96,7 @@ class Lowering:
         self.withdraw(dict.fromkeys(units, reason), RefusedAt.PRECISION)
 
     def in_other_form(self, item: Lowered, remedy: Remedy) -> Lowered:
-        """It makes the same tensors, so it can take the unit's place. Raises `Unsupported`."""
+        """The unit, lowered with `remedy` and with the same outputs. Raises `Unsupported`."""
         remedies, old = item.remedies | {remedy}, item.graph.outputs
         graph = self._lower(item.unit, {}, remedies)
         made = item.graph.producers()
@@ -190,7 +190,7 @@ class Lowering:
     def _branch(
         self, body: SourceGraph, outer: Mapping[str, Tensor]
     ) -> tuple[list[Node], list[Tensor]]:
-        """Its nodes and its outputs."""
+        """The QNN nodes and the output tensors that a subgraph lowers to."""
         builder = self._builder.for_graph(body)
         inner = Lowering(builder, self.rewriter, {}, {}, inlines_branches=True)
         inner.tensors |= outer

@@ -9,7 +9,8 @@ from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.remedies import Remedy
 from qnn_ep.ir.source import SourceGraph, SourceNode
 
-# A group's turn, and its number within the turn. Units that are kept apart come before the rest.
+# Groups run in the order of their places: a round, and a position in it. A round's main group is at
+# position 0. Units that get a graph of their own have negative positions, and so run before it.
 _Place: TypeAlias = tuple[int, int]
 
 
@@ -47,9 +48,9 @@ def _weights_only(graph: SourceGraph, lowered: Sequence[Lowered]) -> set[Lowered
 
 
 def _place(graph: SourceGraph, lowered: Sequence[Lowered]) -> dict[SourceNode, _Place]:
-    """Each unit's group is the most returns from the CPU on any path to it."""
+    """A unit's round is the most times that a path to it leaves the NPU and comes back."""
     units = {node: item for item in lowered for node in item.unit.members}
-    # For each value, the first group that a unit and a CPU node reading it could lead to.
+    # For each value, the earliest round of a unit that reads it: directly, or through a CPU node.
     ready: dict[str, tuple[int, int]] = {}
     place: dict[SourceNode, _Place] = {}
     for position, node in enumerate(graph.nodes):

@@ -118,12 +118,12 @@ class Plan:
     partitions: tuple[Partition, ...]
     refusals: tuple[Refusal, ...]
     repairs: tuple[Repair, ...] = ()  # For nodes that crashed the backend's compiler.
-    # It follows from a hang or a time limit, which may be the machine's doing. It is not cached.
+    # A hang or a time limit shaped the plan. A slow machine can cause those, so it is not cached.
     is_provisional: bool = False
     entry: Path | None = None  # Where the cache has it.
 
     def without_variants(self) -> Plan:
-        """The same decisions, holding nothing of the backend's."""
+        """The same plan without its compiled graphs, so that those can be freed."""
         return replace(self, partitions=tuple(p.without_variants() for p in self.partitions))
 
 

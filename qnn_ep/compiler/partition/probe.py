@@ -67,7 +67,7 @@ class Probe:
             raise TooLarge
 
     def accepts(self, refused: Sequence[SourceNode]) -> bool:
-        """Whether the CPU provider runs these nodes, so that the sample is not their fault."""
+        """Whether the CPU provider runs these nodes, which shows that the sample suits them."""
         return all(self._run(node, bytes_upstream=0) for node in refused)
 
     def resolve(self, value: Value) -> Value:
@@ -119,7 +119,7 @@ class Probe:
         return self._shapes.get(name, self.graph.values[name].static_shape)
 
     def _work_out(self, node: SourceNode) -> None:
-        """By inference; else by running it; else by what the model declares."""
+        """Find its outputs' shapes: by inference, else by running it, else from the model."""
         has_tensors = any(self.graph.values[name].element_type for name in node.outputs if name)
         if has_tensors and not self._infer(node):
             # Its short operands, such as the limit of a Range, tell its size before it is made.
@@ -133,7 +133,7 @@ class Probe:
             self._shapes.setdefault(name, resolve_symbols(self.graph.values[name], self._sizes))
 
     def _known(self, name: str) -> Value | None:
-        """With its elements, if there are any without running more."""
+        """The value with its elements, if they are known without running a node."""
         value, tensor = self.graph.values[name], self.tensors.get(name)
         if value.is_constant or name in self._computed:
             return self._computed.get(name, value)
@@ -163,7 +163,7 @@ class Probe:
         return len(shapes) == len(outputs)
 
     def _run(self, node: SourceNode, bytes_upstream: int) -> bool:
-        """With the nodes before it, as far as the bytes go. Floats from further up are made up."""
+        """Run it, and the nodes before it that fit the bytes. Earlier floats are made up."""
         from qnn_ep.ir.source.cpu import CpuGraph
 
         graph, started = self.graph, time.monotonic()

@@ -19,7 +19,7 @@ _QDQ = ("DequantizeLinear", "QuantizeLinear")
 
 
 class Remedy(StrEnum):
-    """By the option that asks for it, from the cheapest to the dearest."""
+    """Each value is the option that asks for it. The one that costs least speed comes first."""
 
     UNOPTIMIZED = "rewrites"
     BARRIER = "barrier_nodes"
@@ -76,7 +76,7 @@ class Repair(NamedTuple):
         return replace(options, **longer)
 
     def nodes(self, *remedies: Remedy) -> str:
-        """Those that got one of the remedies, in words."""
+        """The nodes that got one of the remedies, in words."""
         changes = (change for change in self.changes if change.remedy in remedies)
         names = (f"{op} '{label}'" for change in changes for op, label in change.nodes)
         return some(list(dict.fromkeys(names)), _NODES_SHOWN)
@@ -113,7 +113,7 @@ def warn_of_unmatched(graphs: Sequence[SourceGraph], options: Options) -> None:
         if not (entries := getattr(options, key)):
             continue
         names = {name for graph in graphs for n in graph.nodes for name in (n.label, n.op)}
-        for entry in entries:
+        for entry in dict.fromkeys(entries):
             if entry not in names and not any(named_nodes(graph, [entry]) for graph in graphs):
                 hint = did_you_mean(entry, names)
                 if ";" in entry or "," in entry:

@@ -16,7 +16,7 @@ from qnn_ep.ir.tensor import Shape, Tensor
 
 Sample: TypeAlias = dict[str, Shape]
 
-# A short sequence, an image, and a second of sound.
+# Sizes to try for an open axis: a short sequence, an image's side, and a second of sound.
 _GUESSED_SIZES = (32, 224, 16000)
 _MAX_DOUBLED = 4  # Each symbol that is tried at twice the size costs one more lowering.
 _LONGEST_OPERAND = 8  # A shape, or a list of axes, is no longer.
@@ -58,7 +58,7 @@ def named_sample(graph: SourceGraph, given: Mapping[str, Shape]) -> Sample:
 
 
 def guessed_samples(graph: SourceGraph) -> Iterator[Sample]:
-    """A batch of one and equal other sizes; then one size doubled, for a past plus a present."""
+    """A batch of 1, with all other sizes equal; also with one doubled, as for past + new tokens."""
     inputs = open_inputs(graph)
     shapes = [value.shape or () for value in inputs]
     inner = dict.fromkeys(s for shape in shapes for s in shape[1:] if isinstance(s, str))

@@ -23,7 +23,7 @@ _FIRST_OF_LATER_FAMILY = 73  # It and its successors run nothing that was compil
 
 
 class Rating(IntEnum):
-    """ONNX Runtime's numbers."""
+    """The values are those of ONNX Runtime's OrtCompiledModelCompatibility."""
 
     NOT_APPLICABLE = 0
     OPTIMAL = 1

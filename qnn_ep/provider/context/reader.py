@@ -45,7 +45,7 @@ def context_nodes(graph: SourceGraph) -> list[SourceNode]:
 
 
 class ContextReader:
-    """`stand_in_path` places a model that was given as bytes."""
+    """`stand_in_path` says where the binaries are, for a model that was given as bytes."""
 
     def __init__(self, backend: Backend, stand_in_path: Path | None, *, shares: bool) -> None:
         self._backend, self._stand_in_path, self._shares = backend, stand_in_path, shares

@@ -42,6 +42,7 @@ def test_any_graph_with_any_cpu_nodes_is_partitioned_validly(data):
     assert actual == set(on_cpu)
 
 
+@pytest.mark.filterwarnings("ignore:'x' in cpu_nodes matches no node")
 @pytest.mark.parametrize("names", ["Tanh", "layer.1/act", "*1/*", ["x"] * 9000 + ["Tanh"]], ids=len)
 def test_cpu_nodes_takes_types_names_and_wildcards(names):
     m = Model()
