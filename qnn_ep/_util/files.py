@@ -84,7 +84,10 @@ def put_in_place(written: Path, path: Path, sources: Sources = ()) -> None:
     """Move a finished file to `path`, as if `atomic_write` had written it."""
     with atomic_write(path, sources) as partial:
         _set_mode(written, _mode(partial))
-        shutil.move(written, partial)
+        try:
+            written.replace(partial)
+        except OSError:  # It is on another file system.
+            shutil.copyfile(written, partial)
 
 
 @contextmanager
