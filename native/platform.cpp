@@ -169,7 +169,7 @@ std::string environment(const char* name) {
 uint64_t process_id() noexcept { return static_cast<uint64_t>(getpid()); }
 
 File::File(std::string path) : path_(std::move(path)) {
-  handle_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+  handle_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);  // For weights.
   if (handle_ < 0) fail();
 }
 

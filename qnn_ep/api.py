@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
-from qnn_ep._util.files import check_readable, not_a_model_reason
+from qnn_ep._util.files import check_readable, not_a_model_reason, restrict
 from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, Error, InputError, OptionError
+from qnn_ep.options import options_as_text
 
 if TYPE_CHECKING:
     import onnxruntime as ort
@@ -68,15 +69,15 @@ def session(
     elif problem := not_a_model_reason(model):
         raise InputError(f"the model {problem}")
     register()
-    given = _as_text(options)
-    # What SessionOptions do to the graph cannot be read back from them.
+    given = options_as_text(options)
+    # No outline then: SessionOptions can change the graph, and do not tell how.
     if isinstance(model, bytes) or session_options is not None:
         return _open(model, session_options, given)
     return _open_file(os.path.expanduser(model), given)  # noqa: PTH111
 
 
 def _open_file(path: str, options: Mapping[str, str]) -> ort.InferenceSession:
-    """By its outline, if the cache has one."""
+    """Opens the model's outline in its place, if the cache has one."""
     from qnn_ep.provider.store.outline import OutlineFile
 
     kept = None
@@ -120,6 +121,12 @@ def _open(
     if not watch.sessions:
         raise BackendError("ONNX Runtime opened the session without the provider")
     _providers[opened] = watch.sessions[-1]
+    config = watch.sessions[-1].config
+    if config.writes_context and not isinstance(source, bytes):
+        from qnn_ep.provider.store.model_files import weight_sources
+
+        if compiled := config.compiled_model_path(Path(source)):
+            restrict(compiled, weight_sources(Path(source)))
     return opened
 
 
@@ -177,20 +184,3 @@ def _explained(error: Exception, model: object, sessions: list[Session]) -> Exce
 def provider_of(opened: ort.InferenceSession) -> Session:
     """The provider behind a session that `session` opened."""
     return _providers[opened]
-
-
-def _as_text(options: Mapping[str, object]) -> dict[str, str]:
-    def text(value: object) -> str:
-        if isinstance(value, Mapping):
-            return ",".join(f"{key}={text(item).replace(',', 'x')}" for key, item in value.items())
-        if isinstance(value, Set):
-            return ",".join(sorted(map(text, value)))
-        if isinstance(value, Iterator):
-            return text(list(value))
-        if isinstance(value, list | tuple):
-            return (";" if any(isinstance(v, Mapping) for v in value) else ",").join(
-                map(text, value)
-            )
-        return str(value)
-
-    return {key: text(value) for key, value in options.items() if value is not None}

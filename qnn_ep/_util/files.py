@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
+import stat
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from qnn_ep.errors import InputError
+
+# The files whose content goes into another. None is data from memory, which counts as private.
+Sources: TypeAlias = Iterable[Path | None]
+PRIVATE: Sources = (None,)
 
 
 def not_a_model_reason(head: bytes) -> str | None:
@@ -51,32 +59,111 @@ def is_special(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def put_in_place(written: Path, path: Path) -> None:
-    """Move a finished file to `path`. A link or a special file stays, and gets the content."""
-    if is_special(path):
-        with written.open("rb") as source, path.open("wb") as sink:
-            shutil.copyfileobj(source, sink)
-    elif path.is_symlink() and written.parent != path.resolve().parent:
-        with atomic_write(path) as partial:  # The link may lead to another file system.
+def permitted_mode(path: Path, sources: Sources) -> int:
+    """The most that `path` may permit, if none may read it who cannot read all the sources."""
+    folder, mode = path.resolve().parent, 0o777
+    home = next(each for each in (folder, *folder.parents) if os.path.exists(each)).stat()  # noqa: PTH110
+    group = home.st_gid if home.st_mode & stat.S_ISGID else getattr(os, "getegid", int)()
+    for source in sources:
+        if source is None:
+            return 0o700
+        # A folder that holds both protects both.
+        gates = [(f, 0o011) for f in source.resolve().parents if not folder.is_relative_to(f)]
+        for gate, needed in ((source, 0o044), *gates):
+            with suppress(OSError):
+                status = gate.stat()
+                granted = status.st_mode & needed
+                if not granted & 0o007:
+                    mode &= 0o770
+                if not granted & (0o070 if status.st_gid == group else 0o007):
+                    mode &= 0o707
+    return mode
+
+
+def put_in_place(written: Path, path: Path, sources: Sources = ()) -> None:
+    """Move a finished file to `path`, as if `atomic_write` had written it."""
+    with atomic_write(path, sources) as partial:
+        _set_mode(written, _mode(partial))
+        try:
+            written.replace(partial)
+        except OSError:  # It is on another file system.
             shutil.copyfile(written, partial)
-    else:
-        written.replace(path.resolve())
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a path to write, whose content goes to `path` if the block succeeds."""
+def atomic_write(path: Path, sources: Sources = ()) -> Iterator[Path]:
+    """Yield an empty file, whose content goes to `path` if the block succeeds.
+
+    It is at no time more readable than the sources. Apart from that, a file that is replaced keeps
+    its mode. A link or a special file stays, and gets the content.
+    """
     try:
-        folder = Path(tempfile.gettempdir()) if is_special(path) else path.resolve().parent
+        special, permitted = is_special(path), permitted_mode(path, sources)
+        folder = Path(tempfile.gettempdir()) if special else path.resolve().parent
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f".{path.name}.{os.urandom(4).hex()}.partial"
-        try:
-            yield partial
-            put_in_place(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with _unwinding_on_sigterm():
+            try:
+                partial.touch(0o600 if special else _mode(path) & permitted | 0o600, exist_ok=False)
+                mode = _mode(path, _mode(partial)) & permitted
+                yield partial
+                if special:
+                    with partial.open("rb") as source, path.open("wb") as sink:
+                        shutil.copyfileobj(source, sink)
+                else:
+                    _set_mode(partial, mode)
+                    partial.replace(path.resolve())
+            finally:
+                partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write '{path}': {error.strerror}") from None
+
+
+def restrict(path: Path, sources: Sources) -> None:
+    """For a file that another program has written from the sources."""
+    _set_mode(path, _mode(path) & permitted_mode(path, sources))
+
+
+def _mode(path: Path, default: int = 0o666) -> int:
+    try:
+        return path.stat().st_mode & 0o777
+    except FileNotFoundError:
+        return default
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(OSError):  # Some file systems have no modes.
+        path.chmod(mode)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder that only its owner can read, and that SIGTERM does not leave behind."""
+    with _unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="qnn-ep-") as name:
+        yield Path(name)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """SIGTERM still ends the process, but only after the block has cleaned up.
+
+    A program's own handler is left alone, and Python lets only the main thread set one.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+
+    def unwind(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # A second one must not interrupt the cleaning.
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        if signal.signal(signal.SIGTERM, signal.SIG_DFL) is signal.SIG_IGN:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], read: Callable[[], Iterable[Path]]) -> None:

@@ -32,6 +32,7 @@ class SessionState:
     cpu_nodes: Mapping[str, str]  # Each with its reason.
     runs: int
     repairs: tuple[str, ...] = ()  # As the warnings said.
+    compilations: int = 0  # Of graphs so far, without those loaded from a cache or a file.
 
 
 @dataclass(frozen=True, slots=True)

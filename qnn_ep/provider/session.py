@@ -69,6 +69,7 @@ class Session:
         # Kept apart, since `state` may be asked on one thread while another closes the session.
         backend = self.connection.backend
         self._backend_facts = backend.library.kind, str(backend.library.path), backend.target.soc
+        self._compiled = backend.compiled
         self.compatibility = compatibility.describe(backend) if config.writes_context else ""
         self.plans: list[Plan] = []
         self.nodes: list[FusedNode] = []
@@ -204,6 +205,7 @@ class Session:
             {refusal.node.label: refusal.reason for refusal in self.refusals()},
             self.monitor.runs,
             tuple(map(str, self.repairs())),
+            len(self._compiled),
         )
 
     def _executables(self) -> list[Executable]:

@@ -80,7 +80,7 @@ class Checked:
         if self._mode == "first" and variant.verdict == Status.PASSED:
             self.status = Status.PASSED
         # A compiled model's graph has no estimate of its time, and was tried when it was compiled.
-        may_crash = backend.runs_in_worker and variant.executable and variant.executable.patience
+        may_crash = backend.runs_in_worker and variant.executable and variant.executable.timeout
         if self._mode == "off" and not may_crash:
             self.status = Status.UNCHECKED
 
