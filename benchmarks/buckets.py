@@ -16,7 +16,7 @@ import qnn_ep
 from qnn_ep.api import provider_of
 from qnn_ep.backend.profile import ESTIMATED_CYCLES
 from qnn_ep.compiler.padding.ladder import Role, bucket_of
-from qnn_ep.tools.inputs import read_outline
+from qnn_ep.tools.model.inputs import read_outline
 
 
 def cycles(model: Path, *lengths: int, **options: object) -> int:

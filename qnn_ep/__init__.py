@@ -27,13 +27,13 @@ if TYPE_CHECKING:
         state,
     )
     from qnn_ep.saver.recording import get_recorder_path, record
-    from qnn_ep.tools.comparison import Comparison, compare
-    from qnn_ep.tools.compilation import Compiled, compile_model
-    from qnn_ep.tools.explanation import Explanation, explain
-    from qnn_ep.tools.profiling import Profile, profile
-    from qnn_ep.tools.quantizer.quantize import quantize
-    from qnn_ep.tools.quantizer.result import Quantization
-    from qnn_ep.tools.reporting import Report, report
+    from qnn_ep.tools.deploy.compile import Compiled, compile_model
+    from qnn_ep.tools.diagnose.compare import Comparison, compare
+    from qnn_ep.tools.diagnose.explain import Explanation, explain
+    from qnn_ep.tools.diagnose.profile import Profile, profile
+    from qnn_ep.tools.diagnose.report import Report, report
+    from qnn_ep.tools.quantize.quantize import quantize
+    from qnn_ep.tools.quantize.result import Quantization
 
 __all__ = [
     "BackendError", "Comparison", "Compiled", "Const", "Emitter", "Error", "Event", "Explanation",
@@ -53,12 +53,12 @@ _HOMES = (
     "compiler.registry",
     "ir.ops",
     "saver.recording",
-    "tools.compilation",
-    "tools.explanation",
-    "tools.comparison",
-    "tools.profiling",
-    "tools.reporting",
-    "tools.quantizer.quantize",
+    "tools.deploy.compile",
+    "tools.diagnose.explain",
+    "tools.diagnose.compare",
+    "tools.diagnose.profile",
+    "tools.diagnose.report",
+    "tools.quantize.quantize",
 )
 
 

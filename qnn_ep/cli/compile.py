@@ -22,7 +22,7 @@ from qnn_ep.cli.output import Output
 from qnn_ep.errors import BackendError, InputError, QnnWarning
 from qnn_ep.ir.chips import chip
 from qnn_ep.options import KINDS, parse_value
-from qnn_ep.tools.compilation import (
+from qnn_ep.tools.deploy.compile import (
     Compiled,
     Job,
     check_dimensions,
@@ -32,10 +32,10 @@ from qnn_ep.tools.compilation import (
     fixed_dimensions,
     given_inputs,
 )
-from qnn_ep.tools.genai_folder import compile_genai_folder
-from qnn_ep.tools.inputs import draw_inputs, read_outline
-from qnn_ep.tools.model_files import files_read
-from qnn_ep.tools.tune import Tuning, tune
+from qnn_ep.tools.deploy.genai_folder import compile_genai_folder
+from qnn_ep.tools.deploy.tuning import Tuning, tune
+from qnn_ep.tools.model.files import files_read
+from qnn_ep.tools.model.inputs import draw_inputs, read_outline
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -15,8 +15,8 @@ from qnn_ep.cli.output import Output
 from qnn_ep.cli.run import describe_placement, print_placement
 from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.saver.replay import replay
-from qnn_ep.tools import trial
-from qnn_ep.tools.inputs import draw_inputs, input_specs
+from qnn_ep.tools.measure import trial
+from qnn_ep.tools.model.inputs import draw_inputs, input_specs
 
 _LEAST_SQNR_DB = 40.0
 _MODEL = """

@@ -9,8 +9,8 @@ from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
 
 if TYPE_CHECKING:
-    from qnn_ep.tools.subject import Subject
-    from qnn_ep.tools.wording import Result
+    from qnn_ep.tools.measure.subject import Subject
+    from qnn_ep.tools.results import Result
 
 
 def add_all_argument(parser: argparse.ArgumentParser, what: str) -> None:
@@ -27,14 +27,14 @@ def add_reference_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def subject_of(args: argparse.Namespace, out: Output) -> Subject:
-    from qnn_ep.tools.subject import Subject
+    from qnn_ep.tools.measure.subject import Subject
 
     return Subject(args.model, args.inputs, dict(args.dim), dict(args.option), out.progress)
 
 
 def show(result: Result, out: Output, *, everything: bool = False, ok: bool = True) -> int:
     """Returns the exit status."""
-    from qnn_ep.tools.wording import as_text
+    from qnn_ep.tools.results import as_text
 
     for line in as_text(result, everything=everything).split("\n"):
         out.line(line)

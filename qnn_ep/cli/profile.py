@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
-    from qnn_ep.tools.profiling import profile_subject
+    from qnn_ep.tools.diagnose.profile import profile_subject
 
     profile = profile_subject(diagnosis.subject_of(args, out), args.trace)
     return diagnosis.show(profile, out, everything=args.all)

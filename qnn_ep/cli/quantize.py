@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
-    from qnn_ep.tools.quantizer.quantize import quantize_file
+    from qnn_ep.tools.quantize.quantize import quantize_file
 
     options = dict(args.option)
     if args.soc and "soc_model" in options:

@@ -46,8 +46,8 @@ def run(args: argparse.Namespace, out: Output) -> int:
     from qnn_ep.options import parse_options
     from qnn_ep.saver.replay import replay
     from qnn_ep.saver.trace import C_FILE, PARAMS_FILE, TRACE_FILE
-    from qnn_ep.tools.array_files import load_arrays
-    from qnn_ep.tools.model_files import files_read
+    from qnn_ep.tools.model.array_files import load_arrays
+    from qnn_ep.tools.model.files import files_read
 
     dump = [args.dump / name for name in (TRACE_FILE, PARAMS_FILE, C_FILE)]
     refuse_overwriting([args.out], lambda: [*dump, *files_read(args.inputs)])

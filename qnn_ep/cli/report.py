@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
-    from qnn_ep.tools.reporting import report_subject
+    from qnn_ep.tools.diagnose.report import report_subject
 
     report = report_subject(diagnosis.subject_of(args, out), args.out, args.reference)
     return diagnosis.show(report, out)

@@ -14,11 +14,11 @@ from qnn_ep.api import provider_of
 from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
 from qnn_ep.ir.source.cpu import cpu_session
-from qnn_ep.tools import trial
-from qnn_ep.tools.array_files import load_arrays, save_arrays
-from qnn_ep.tools.inputs import draw_inputs, fit_inputs, input_specs, sizes_option
-from qnn_ep.tools.model_files import files_read, files_written_by
-from qnn_ep.tools.wording import USELESS, USELESS_DB
+from qnn_ep.tools.measure import trial
+from qnn_ep.tools.model.array_files import load_arrays, save_arrays
+from qnn_ep.tools.model.files import files_read, files_written_by
+from qnn_ep.tools.model.inputs import draw_inputs, fit_inputs, input_specs, sizes_option
+from qnn_ep.tools.results import USELESS, USELESS_DB
 
 _REFUSALS_SHOWN = 5
 

@@ -23,10 +23,10 @@ from qnn_ep.errors import Error
 from qnn_ep.ir import chips
 from qnn_ep.ir.source.cpu import ORT_ERRORS, cpu_session
 from qnn_ep.options import parse_options
-from qnn_ep.tools.compilation import fixed_dimensions
-from qnn_ep.tools.inputs import draw_inputs, input_specs
-from qnn_ep.tools.trial import deviations, timed_run
-from qnn_ep.tools.wording import Result, table
+from qnn_ep.tools.deploy.compile import fixed_dimensions
+from qnn_ep.tools.measure.trial import deviations, timed_run
+from qnn_ep.tools.model.inputs import draw_inputs, input_specs
+from qnn_ep.tools.results import Result, table
 
 _LEAST_DB = 30.0
 _QUANTIZED = """

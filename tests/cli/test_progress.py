@@ -4,7 +4,7 @@ from support import normal, single
 from qnn_ep._util import progress
 from qnn_ep._util.search import minimize
 from qnn_ep.cli import main, steps
-from qnn_ep.tools import trial
+from qnn_ep.tools.measure import trial
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 from support import Model, assert_outputs, check, normal, open_session, python, reference
 
 from qnn_ep.ir import constants
-from qnn_ep.tools.inputs import sizes_option
+from qnn_ep.tools.model.inputs import sizes_option
 
 
 def peak_mib(path):

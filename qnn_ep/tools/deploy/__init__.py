@@ -1,0 +1,1 @@
+"""Compiling a model ahead of time, into files that run without Python."""

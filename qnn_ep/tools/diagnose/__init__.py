@@ -1,0 +1,1 @@
+"""`explain`, `compare`, `profile` and `report`."""

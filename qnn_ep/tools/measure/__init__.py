@@ -1,0 +1,1 @@
+"""Running a model on an engine, and measuring its accuracy and its cycles."""

@@ -1,0 +1,158 @@
+"""`quantize`: from a float model and samples to a QDQ file, and what was found on the way."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from qnn_ep._util.files import atomic_write, check_writable, refuse_overwriting
+from qnn_ep._util.text import count
+from qnn_ep.backend.backend import target_of
+from qnn_ep.backend.discovery import find_backend
+from qnn_ep.backend.library import load_library
+from qnn_ep.errors import InputError, QnnWarning
+from qnn_ep.ir import chips
+from qnn_ep.options import parse_options
+from qnn_ep.tools.measure.subject import Feed, FilePath, Progress, Subject
+from qnn_ep.tools.model.files import files_read
+from qnn_ep.tools.model.graph import OnnxGraph
+from qnn_ep.tools.model.inputs import read_outline
+from qnn_ep.tools.model.samples import SampleSource, read_samples, sample_files
+from qnn_ep.tools.quantize.choice import Chooser, Plan, uniform
+from qnn_ep.tools.quantize.judge import Judge, Score
+from qnn_ep.tools.quantize.masks import soften_masks
+from qnn_ep.tools.quantize.network import Network
+from qnn_ep.tools.quantize.noises import measure_noises
+from qnn_ep.tools.quantize.prepare import prepared, require_float32, runs, with_constants
+from qnn_ep.tools.quantize.qdq import QdqWriter
+from qnn_ep.tools.quantize.result import Quantization, describe, write_report
+from qnn_ep.tools.quantize.search import Candidate, Search
+from qnn_ep.tools.quantize.statistics import activation_ranges, input_channels
+from qnn_ep.tools.quantize.weights import smoothed
+
+DEFAULT_FLOOR_DB = 25.0
+
+
+def quantize(
+    model: FilePath,
+    inputs: SampleSource,
+    out: FilePath,
+    *,
+    min_sqnr: float | None = None,
+    score: Score | None = None,
+    min_score: float | None = None,
+    report: FilePath | None = None,
+    **options: object,
+) -> Quantization:
+    """Write the fastest QDQ form of `model` that keeps `min_sqnr` dB on the NPU, by default 25.
+
+    `inputs` is a folder of .npz files, or an iterable of dicts. `score(expected, actual)` judges
+    one sample's outputs in place of SQNR, and its mean must reach `min_score`. If no form does, or
+    float is faster, this warns and writes no model. The other keywords are provider options.
+    """
+    if (score is None) != (min_score is None) or (score and min_sqnr is not None):
+        raise InputError("give score and min_score together, and then no min_sqnr")
+    floor = next(x for x in (min_score, min_sqnr, DEFAULT_FLOOR_DB) if x is not None)
+    result = quantize_file(model, inputs, out, floor, score, report, options)
+    if not result.ok:
+        warnings.warn(result.verdict, QnnWarning, stacklevel=2)
+    return result
+
+
+def quantize_file(
+    model: FilePath,
+    inputs: SampleSource,
+    out: FilePath,
+    floor: float,
+    score: Score | None,
+    report: FilePath | None,
+    options: Mapping[str, object],
+    progress: Progress = nullcontext,
+) -> Quantization:
+    if not math.isfinite(floor):
+        raise InputError(f"the floor must be a finite number, not {floor}")
+    subject, target = Subject(model, options=options), Path(out).expanduser()
+    assert isinstance(subject.source, Path)
+    page = None if report is None else Path(report).expanduser()
+    chip = _chip(subject.options)
+    specs = read_outline(subject.source)[0]
+    require_float32(subject.graph.model, subject.source)
+    written = [target, *filter(None, [page])]
+    if page and page.resolve() == target.resolve():
+        raise InputError(f"the model and the report cannot both be '{target}'")
+    data = target.with_name(f"{target.name}.data")
+    refuse_overwriting([*written, data], lambda: [*files_read(model), *sample_files(inputs)])
+    samples = read_samples(inputs, specs)
+    for path in written:
+        check_writable(path)
+
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, numbers = Path(folder), itertools.count()
+        with progress("Preparing the model"):
+            graph = prepared(subject.source, scratch)
+            expected = [
+                {name: values[name] for name in subject.graph.outputs if name in values}
+                for values in runs(subject.graph, (), samples.held_out)
+            ]
+            judge = Judge(chip, samples.held_out, expected, score, subject.options)
+            if score:  # A mistake in it shows now, and not after minutes.
+                float(score(expected[0], expected[0]))
+        with progress(f"Calibrating on {count(len(samples.calibration), 'sample')}"):
+            writer = _calibrated(graph, samples.calibration, scratch)
+        with progress("Measuring each tensor's sensitivity"):
+            noises = measure_noises(
+                writer.graph, writer.network, writer.ranges, writer.inputs, samples.calibration
+            )
+
+        def write(plan: Plan) -> Sequence[Path]:
+            (own := scratch / str(next(numbers))).mkdir()
+            return writer.write(plan, own / target.name)
+
+        search = Search(judge, floor, write)
+        with progress(f"Judging on {count(len(samples.held_out), 'other sample')}"):
+            original = Candidate(
+                "float", [path for path in dict.fromkeys(files_read(model)) if path.is_file()]
+            )
+            search.run_on_backend(search.add(original))
+            for bits in (8, 16):
+                search.run_on_backend(
+                    search.propose(f"a{bits}w8", uniform(writer.network, noises, bits))
+                )
+            search.refine(Chooser(writer.network, noises, chip), noises)
+        result = describe(subject.name, search, noises, samples, target, page)
+        if result.chosen:
+            best = next(each for each in search.candidates if each.name == result.chosen.name)
+            for file in reversed(best.files):  # The model last, so that it names no missing file.
+                with atomic_write(target.with_name(file.name)) as partial:
+                    shutil.copyfile(file, partial)
+    if page:
+        write_report(result, page)
+    return result
+
+
+def _chip(options: Mapping[str, object]) -> chips.Chip:
+    with warnings.catch_warnings(action="ignore"):
+        given = parse_options(options)
+    if given.backend_type not in (None, "htp"):
+        raise InputError("quantize judges on HTP; leave backend_type unset")
+    library = load_library(find_backend(given.backend_path or "htp"))
+    if library.is_on_device:
+        raise InputError("quantize needs the estimates of Qualcomm's emulator; run it on x86-64")
+    return chips.chip(target_of(library, given).soc)
+
+
+def _calibrated(graph: OnnxGraph, samples: Sequence[Feed], scratch: Path) -> QdqWriter:
+    held = soften_masks(graph, samples)
+    network = Network(graph, next(runs(graph, list(graph.producers), samples)))
+    if not network.layers:
+        raise InputError("the model has no float32 layer that could be quantized")
+    changes = smoothed(graph, network, input_channels(graph, network, samples))
+    graph = with_constants(graph, changes, scratch, "smoothed")
+    ranges = activation_ranges(graph, network, samples, held)
+    return QdqWriter(graph, network, ranges, input_channels(graph, network, samples))
