@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
-import tempfile
-import time
+import subprocess
+import warnings
 from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from qnn_ep._util.scratch import scratch_folder
+from qnn_ep.errors import Error, QnnWarning
+from qnn_ep.tools.measure.isolation import Child
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -23,63 +24,29 @@ class Died:
     how: str
 
 
-def _serve(function: Callable[[Any], Any], pipe: Connection, folder: str) -> None:
-    os.chdir(folder)
-    for stream in (1, 2):  # The backends print to both.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    with suppress(EOFError):
-        while True:
-            pipe.send(function(pipe.recv()))
-
-
-class _Child:
-    def __init__(self, function: Callable[[Any], Any], folder: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(function, far_end, folder), daemon=True)
-        self.process.start()
-        far_end.close()
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.join()
-
-
 def run_isolated(
     function: Callable[[Job], Result], jobs: Iterable[Job], processes: int, timeout: float
 ) -> Generator[tuple[Job, Result | Died], None, None]:
-    """Each job with its result, as they finish. A process serves jobs until one kills it."""
+    """Each job with its result, as they finish. A job is taken only when a process is free."""
+    warnings.simplefilter("ignore", QnnWarning)  # A job's result says what happened to it.
     waiting = iter(jobs)
-    idle: list[_Child] = []
-    busy: dict[_Child, tuple[Job, float]] = {}
-    with tempfile.TemporaryDirectory() as folder:
+    busy: dict[Future[Result], tuple[Job, Child]] = {}
+    with scratch_folder() as folder, ThreadPoolExecutor(processes) as threads:
+        idle = [Child(cwd=folder, stderr=subprocess.DEVNULL) for _ in range(processes)]
         try:
             while True:
-                while len(busy) < processes and (job := next(waiting, None)) is not None:
-                    child = idle.pop() if idle else _Child(function, folder)
-                    busy[child] = job, time.monotonic() + timeout
-                    child.pipe.send(job)
+                while idle and (job := next(waiting, None)) is not None:
+                    child = idle.pop()
+                    busy[threads.submit(child.call, function, job, seconds=timeout)] = job, child
                 if not busy:
                     return
-                wait([child.pipe for child in busy], timeout=1)
-                for child, (job, deadline) in list(busy.items()):
-                    if child.pipe.poll() or time.monotonic() > deadline:
-                        del busy[child]
-                        result = _collect(child, timeout)
-                        if not isinstance(result, Died):
-                            idle.append(child)
-                        yield job, result
+                for done in wait(busy, return_when=FIRST_COMPLETED).done:
+                    job, child = busy.pop(done)
+                    idle.append(child)
+                    error = done.exception()
+                    yield job, Died(str(error)) if isinstance(error, Error) else done.result()
         finally:
-            for child in (*idle, *busy):
+            for _, child in busy.values():
+                child.kill()
+            for child in idle:
                 child.stop()
-
-
-def _collect(child: _Child, timeout: float) -> Any:
-    if not child.pipe.poll():
-        child.stop()
-        return Died(f"no result after {timeout:g} s")
-    try:
-        return child.pipe.recv()
-    except (EOFError, OSError):
-        child.process.join()
-        return Died(f"exit status {child.process.exitcode}")

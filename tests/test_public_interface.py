@@ -15,7 +15,8 @@ FUNCTIONS = {
     "add_listener": "(listener)",
     "builder": "(op, *, domain='', since=1, limits='', quantized=False)",
     "compare": "(model, inputs=None, *, dims=None, reference=None, out=None, **options)",
-    "compile_model": "(model, out, *, dims=None, embed=False, allow_cpu=True, **options)",
+    "compile_model": "(model, out, *, dims=None, embed=False, allow_cpu=True, inputs=None, "
+    "bound=None, socs=(), shapes=None, share_weights=True, tune=False, **options)",
     "explain": "(model, inputs=None, *, dims=None, **options)",
     "get_ep_name": "()",
     "get_ep_names": "()",
@@ -38,7 +39,8 @@ CLASSES = {
     **dict.fromkeys(["Const", "OpDef", "QnnWarning", "Unsupported"], ""),
     **dict.fromkeys(["Comparison", "Explanation", "Profile", "Report"], "as_dict"),
     "Quantization": "ok verdict chosen recipes layers files as_dict",
-    "Compiled": "files soc_model partitions backend_nodes cpu_nodes checked_on repairs",
+    "Compiled": "files soc_model partitions backend_nodes cpu_nodes checked_on repairs tuning "
+    "others",
     "Emitter": "onnx emit constant scalar full cast reshape squeeze unsqueeze transpose moveaxis "
     "slice take concat broadcast_to axis wants",
     "Event": "kind session_id state",

@@ -7,12 +7,15 @@ import importlib
 import sys
 import warnings
 from collections.abc import Sequence
+from contextvars import copy_context
 from typing import Any, NoReturn
 
 from qnn_ep import __version__
+from qnn_ep._util.progress import SHOW_STEP
 from qnn_ep._util.text import printable
 from qnn_ep.cli.output import Output, private_stdout
 from qnn_ep.errors import Error, InputError
+from qnn_ep.tools.results import one_line
 
 COMMANDS = (
     "doctor", "demo", "backends", "run", "quantize", "compile", "explain", "compare", "profile",
@@ -41,7 +44,7 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
 
 
 def _say(kind: str, message: object) -> str:
-    text = printable(" ".join(str(message).split()))
+    text = printable(one_line(message))
     print(f"qnn-ep: {kind}: {text}", file=sys.stderr)
     return text
 
@@ -56,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with private_stdout() as stream, warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            return _run(args, Output(stream, args.json))
+            return copy_context().run(_run, args, Output(stream, args.json))
     except KeyboardInterrupt:
         _say("error", "interrupted")
         return INTERRUPTED
@@ -64,7 +67,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
 
 
+def _expected_errors() -> tuple[type[Exception], ...]:
+    from qnn_ep.ir.source.cpu import KNOWN_ERRORS  # Commands for dumps need no ONNX Runtime.
+
+    return OSError, *KNOWN_ERRORS
+
+
 def _run(args: argparse.Namespace, out: Output) -> int:
+    SHOW_STEP.set(out.progress)
     try:
         return int(args.handler(args, out))
     except KeyboardInterrupt:
@@ -73,10 +83,6 @@ def _run(args: argparse.Namespace, out: Output) -> int:
         raise
     except BrokenPipeError:
         raise
-    except Exception as error:
-        from qnn_ep.ir.source.cpu import ORT_ERRORS
-
-        if not isinstance(error, Error | OSError) and not isinstance(error, ORT_ERRORS):
-            raise  # A bug, which deserves its traceback.
+    except _expected_errors() as error:  # Any other is a bug, which deserves its traceback.
         out.result({"ok": False, "error": _say("error", error)})
         return BAD_INPUT if isinstance(error, InputError | OSError) else FAILED

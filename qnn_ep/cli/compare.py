@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, out: Output) -> int:
     from qnn_ep.tools.diagnose.compare import compare_subject
 
-    comparison = compare_subject(diagnosis.subject_of(args, out), args.reference, args.out)
+    comparison = compare_subject(diagnosis.subject_of(args), args.reference, args.out)
     ok = comparison.sqnr_db >= args.min_sqnr
     status = diagnosis.show(comparison, out, everything=args.all, ok=ok)
     if not ok:

@@ -3,39 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import os
-import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.text import count
 from qnn_ep.cli.arguments import add_model_arguments, user_path
 from qnn_ep.cli.output import Output
-from qnn_ep.errors import BackendError, InputError, QnnWarning
 from qnn_ep.ir.chips import chip
-from qnn_ep.options import KINDS, parse_value
-from qnn_ep.tools.deploy.compile import (
-    Compiled,
-    Job,
-    check_dimensions,
-    compile_model,
-    compile_together,
-    dimensions_of,
-    fixed_dimensions,
-    given_inputs,
-)
-from qnn_ep.tools.deploy.genai_folder import compile_genai_folder
-from qnn_ep.tools.deploy.tuning import Tuning, tune
-from qnn_ep.tools.model.files import files_read
-from qnn_ep.tools.model.inputs import draw_inputs, read_outline
+from qnn_ep.options import parse_options
+from qnn_ep.tools.deploy.compile import compile_model
+from qnn_ep.tools.deploy.tuning import Tuning
+from qnn_ep.tools.deploy.writing import Compiled
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -77,106 +56,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
-    options = dict(args.option)
-    socs = [parse_value("--soc", n, KINDS["soc_model"]) for s in args.soc for n in s.split(",")]
-    if socs and "soc_model" in options:
-        raise InputError("give --soc or the option soc_model, not both")
-    if args.no_verify:
-        options["verify"] = "off"
-    if args.model.is_dir() or args.shapes:
-        return _run_several(args, options, socs, out)
-    specs = read_outline(args.model)[0]
-    feed = given_inputs(specs, args.inputs)
-    dims = dimensions_of(specs, feed) | dict(args.dim)
-    check_dimensions(specs, dims)
-
-    destination = _destination(args.model, args.out)
-    refuse_overwriting([destination], lambda: files_read(args.inputs))
-    keywords = {"dims": dims, "embed": args.embed, "allow_cpu": not args.no_cpu, **options}
-    keywords["bound"] = args.bound
-    # With --dim beside them, the inputs may have other sizes than the compiled model.
-    if dimensions_of(specs, feed).items() <= dims.items():
-        keywords["inputs"] = feed
-    results, tunings = [], []
-    for soc in dict.fromkeys(socs) or [None]:
-        chosen = keywords if soc is None else {**keywords, "soc_model": soc}
-        if args.tune:
-            tunings.append(
-                tune(
-                    args.model,
-                    options if soc is None else {**options, "soc_model": soc},
-                    feed or draw_inputs(specs, dims),
-                    session_options=partial(fixed_dimensions, dims),
-                    progress=out.progress,
-                )
-            )
-            _print_tuning(tunings[-1], out)
-            chosen = {**chosen, **tunings[-1].options}
-        with out.progress(
-            f"Compiling {args.model.name}" + (f" for {chip(soc).name}" if soc else "")
-        ):
-            if soc is not None and len(set(socs)) > 1:
-                path = destination.with_stem(f"{destination.stem}_{chip(soc).name}")
-                results.append(_in_own_process(args.model, path, chosen))
-            else:
-                results.append(compile_model(args.model, destination, **chosen))
-        _print(results[-1], out)
-    compiled = [asdict(result) for result in results]
-    for entry, tuning in zip(compiled, tunings, strict=False):
-        entry["tuning"] = asdict(tuning)
-    out.result({"ok": True, "compiled": compiled})
-    return 0
-
-
-def _run_several(
-    args: argparse.Namespace, options: dict[str, Any], socs: Sequence[int], out: Output
-) -> int:
-    """Several graphs of one model."""
-    if args.tune or args.inputs or args.bound is not None or len(set(socs)) > 1:
-        raise InputError(
-            "--tune, --inputs, --bound and a second --soc go with one shape of one ONNX file"
-        )
-    options |= {"soc_model": socs[0]} if socs else {}
-    compile_jobs = partial(
-        compile_together,
-        options=options,
+    options = parse_options(dict(args.option) | ({"verify": "off"} if args.no_verify else {}))
+    first = compile_model(
+        args.model,
+        _destination(args.model, args.out),
+        dims=dict(args.dim),
         embed=args.embed,
         allow_cpu=not args.no_cpu,
-        shares_weights=not (args.no_share or args.embed),
+        inputs=args.inputs,
+        bound=args.bound,
+        socs=",".join(args.soc),
+        shapes=args.shapes or None,
+        share_weights=not args.no_share,
+        tune=args.tune,
+        **options.as_text(),
     )
-    with out.progress(f"Compiling {args.model.name}"):
-        if not args.model.is_dir():
-            results = compile_jobs(list(_jobs_by_shape(args)))
-        elif args.shapes:
-            raise InputError(
-                "a folder takes --dim prompt=SIZE and --dim context=SIZE, not --shapes"
-            )
-        else:
-            model = args.model.absolute()
-            folder = user_path(args.out) if args.out else model.with_name(f"{model.name}_ctx")
-            results = compile_genai_folder(model, folder, dict(args.dim), compile_jobs)
-    for result in results:
+    entries = []
+    for result in (first, *first.others):
+        if result.tuning:
+            _print_tuning(result.tuning, out)
         _print(result, out)
-    out.result({"ok": True, "compiled": [asdict(result) for result in results]})
+        left_out = ("others",) if result.tuning else ("others", "tuning")
+        entries.append({key: x for key, x in asdict(result).items() if key not in left_out})
+    out.result({"ok": True, "compiled": entries})
     return 0
-
-
-def _jobs_by_shape(args: argparse.Namespace) -> Iterator[Job]:
-    """Each file is named after its sizes."""
-    destination, names = _destination(args.model, args.out), set()
-    sets = parse_value("--shapes", args.shapes, KINDS["precompile_shapes"])
-    if not sets or any(len(sizes) != 1 for each in sets for sizes in each.values()):
-        raise InputError("--shapes takes a size for each dimension, as in 'tokens=32;tokens=128'")
-    for each in sets:
-        dims = {name: size for name, (size,) in each.items()}
-        name = re.sub(r"\W", "_", "_".join(f"{name}{size}" for name, size in sorted(dims.items())))
-        if name not in names:
-            names.add(name)
-            path = destination.with_stem(f"{destination.stem}_{name}")
-            yield Job.of(args.model, path, dict(args.dim) | dims)
 
 
 def _destination(model: Path, out: str | None) -> Path:
+    if model.is_dir():
+        return user_path(out) if out else model.absolute().with_name(f"{model.absolute().name}_ctx")
     default = model.with_name(f"{model.stem}_ctx.onnx")
     if not out:
         return default
@@ -209,20 +117,3 @@ def _print(result: Compiled, out: Output) -> None:
         out.line(f"  keep {file.name} beside it")
     sizes = (f"{file.name} {file.stat().st_size / 1e6:,.2f} MB" for file in result.files)
     out.line(f"  sizes: {', '.join(sizes)}")
-
-
-def _in_own_process(model: Path, path: Path, keywords: Mapping[str, Any]) -> Compiled:
-    """The SoC is process-wide state in the backend."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            result, messages = pool.submit(_compile, model, path, keywords).result()
-        except BrokenProcessPool:
-            raise BackendError(f"the backend crashed while compiling '{path}'") from None
-    for message in messages:
-        warnings.warn(message, QnnWarning, stacklevel=1)
-    return result
-
-
-def _compile(model: Path, path: Path, keywords: Mapping[str, Any]) -> tuple[Compiled, list[str]]:
-    with warnings.catch_warnings(record=True) as caught:
-        return compile_model(model, path, **keywords), [str(each.message) for each in caught]

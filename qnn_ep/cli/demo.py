@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import qnn_ep
-from qnn_ep._util.files import atomic_write
+from qnn_ep._util.scratch import scratch_folder
 from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
-from qnn_ep.cli.run import describe_placement, print_placement
-from qnn_ep.ir.source.cpu import cpu_session
+from qnn_ep.cli.run import placement_of, print_placement
+from qnn_ep.options import Options
 from qnn_ep.saver.replay import replay
-from qnn_ep.tools.measure import trial
+from qnn_ep.tools.measure.accuracy import compare
+from qnn_ep.tools.measure.runners import Cpu, Npu
+from qnn_ep.tools.model.files import output_file
 from qnn_ep.tools.model.inputs import draw_inputs, input_specs
 
 _LEAST_SQNR_DB = 40.0
@@ -44,39 +45,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def build_model() -> bytes:
-    import onnx
+    from qnn_ep.tools.model.editing import model_from_text
 
-    model, rng = onnx.parser.parse_model(_MODEL), np.random.default_rng(0)
-    for name, shape in _WEIGHTS.items():
-        weight = rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight.astype("f4"), name))
-    return bytes(model.SerializeToString())
+    rng = np.random.default_rng(0)
+    drawn = {name: rng.standard_normal(shape) for name, shape in _WEIGHTS.items()}
+    return model_from_text(
+        _MODEL, {n: np.asarray(x / np.sqrt(x[0].size), "f4") for n, x in drawn.items()}
+    )
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
-    with tempfile.TemporaryDirectory() as scratch:
-        return _demonstrate(args.out or Path(scratch), out)
+    with scratch_folder() as scratch:
+        return _demonstrate(args.out or scratch, out)
 
 
 def _demonstrate(folder: Path, out: Output) -> int:
     model, dump = folder / "model.onnx", folder / "dump"
-    with atomic_write(model) as partial:
+    with output_file(model) as partial:
         partial.write_bytes(build_model())
     with out.progress("Running a small CNN on HTP, and recording it"), qnn_ep.record(dump):
-        session = qnn_ep.session(model, backend_type="htp")
-        feed = draw_inputs(input_specs(session))
-        outputs, _ = trial.timed_run(session, feed)
-        placement = trial.placement_of(session)
-        del session
-    (error,) = trial.deviations(trial.timed_run(cpu_session(model), feed)[0], outputs)
+        npu = Npu(model, Options(backend_type="htp"))
+        sqnr_db = compare(Cpu(model), npu, [draw_inputs(input_specs(npu.session))]).worst_db
+        placement = placement_of(npu)
+        del npu  # A dump ends with the calls that free the session.
     print_placement(placement, out)
-    out.line(f"Against the CPU provider: {error.sqnr_db:.1f} dB SQNR")
+    out.line(f"Against the CPU provider: {sqnr_db:.1f} dB SQNR")
 
     with out.progress("Building and running saver_output.c"):
         outcome = replay(dump, compiled=True)
     out.line(f"Replay: {outcome.summary}")
-    ok = outcome.ok and not placement.refusals and error.sqnr_db >= _LEAST_SQNR_DB
+    ok = outcome.ok and not placement.refusals and sqnr_db >= _LEAST_SQNR_DB
     out.line("Demo passed" if ok else "Demo FAILED")
-    details = {"sqnr_db": error.sqnr_db, "replay": outcome.as_dict()}
-    out.result({"ok": ok, **describe_placement(placement), **details})
+    details = {"sqnr_db": sqnr_db, "replay": outcome.as_dict()}
+    out.result({"ok": ok, **placement.as_dict(), **details})
     return int(not ok)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from qnn_ep.cli.arguments import user_path
 from qnn_ep.cli.output import Output
+from qnn_ep.tools.results import Result, as_text
 
 if TYPE_CHECKING:
     from qnn_ep.tools.measure.subject import Subject
-    from qnn_ep.tools.results import Result
 
 
 def add_all_argument(parser: argparse.ArgumentParser, what: str) -> None:
@@ -26,16 +26,14 @@ def add_reference_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def subject_of(args: argparse.Namespace, out: Output) -> Subject:
+def subject_of(args: argparse.Namespace) -> Subject:
     from qnn_ep.tools.measure.subject import Subject
 
-    return Subject(args.model, args.inputs, dict(args.dim), dict(args.option), out.progress)
+    return Subject(args.model, args.inputs, dict(args.dim), dict(args.option))
 
 
 def show(result: Result, out: Output, *, everything: bool = False, ok: bool = True) -> int:
     """Returns the exit status."""
-    from qnn_ep.tools.results import as_text
-
     for line in as_text(result, everything=everything).split("\n"):
         out.line(line)
     out.result({"ok": ok, **result.as_dict()})

@@ -17,5 +17,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, out: Output) -> int:
     from qnn_ep.tools.diagnose.explain import explain_subject
 
-    explanation, _ = explain_subject(diagnosis.subject_of(args, out))
+    explanation, _ = explain_subject(diagnosis.subject_of(args))
     return diagnosis.show(explanation, out, everything=args.all)

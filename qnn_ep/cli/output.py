@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import json
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from rich.text import Text
 
 from qnn_ep._util.text import printable
 from qnn_ep.cli.steps import Steps
+from qnn_ep.tools.results import plain
 
 _UNWRAPPED = 10_000
 
@@ -49,20 +49,7 @@ class Output:
 
     def result(self, data: Mapping[str, Any]) -> None:
         if self.as_json:
-            print(json.dumps(_plain(data), indent=2), file=self.stream, flush=True)
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no infinity or NaN, so they become strings."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    return value if value is None or isinstance(value, int | str) else str(value)
+            print(json.dumps(plain(data), indent=2), file=self.stream, flush=True)
 
 
 @contextmanager

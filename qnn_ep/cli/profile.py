@@ -20,5 +20,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, out: Output) -> int:
     from qnn_ep.tools.diagnose.profile import profile_subject
 
-    profile = profile_subject(diagnosis.subject_of(args, out), args.trace)
+    profile = profile_subject(diagnosis.subject_of(args), args.trace)
     return diagnosis.show(profile, out, everything=args.all)

@@ -42,6 +42,6 @@ def run(args: argparse.Namespace, out: Output) -> int:
         raise InputError("give --soc or the option soc_model, not both")
     options |= {"soc_model": args.soc} if args.soc else {}
     result = quantize_file(
-        args.model, args.inputs, args.out, args.min_sqnr, None, args.report, options, out.progress
+        args.model, args.inputs, args.out, args.min_sqnr, None, args.report, options
     )
     return diagnosis.show(result, out, ok=result.ok)

@@ -51,7 +51,6 @@ def run(args: argparse.Namespace, out: Output) -> int:
 
     dump = [args.dump / name for name in (TRACE_FILE, PARAMS_FILE, C_FILE)]
     refuse_overwriting([args.out], lambda: [*dump, *files_read(args.inputs)])
-    chip = {} if args.soc_model is None else {"soc_model": args.soc_model}
     if args.c:
         out.line(f"Compiling the C file in {args.dump} and running it as a program.")
     with out.progress(f"Replaying {args.dump}"):
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
             inputs=args.inputs and load_arrays(args.inputs),
             out=args.out,
             record=args.record,
-            soc_model=parse_options(chip).soc_model,
+            soc_model=parse_options({"soc_model": args.soc_model}).soc_model,
             timeout=args.timeout,
         )
     for note in outcome.notes:

@@ -24,5 +24,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, out: Output) -> int:
     from qnn_ep.tools.diagnose.report import report_subject
 
-    report = report_subject(diagnosis.subject_of(args, out), args.out, args.reference)
+    report = report_subject(diagnosis.subject_of(args), args.out, args.reference)
     return diagnosis.show(report, out)

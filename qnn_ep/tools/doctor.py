@@ -5,28 +5,26 @@ from __future__ import annotations
 import platform
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-import onnx
 
 from qnn_ep import _native
-from qnn_ep.api import provider_of, session
 from qnn_ep.backend.discovery import find_backend, find_system_library
 from qnn_ep.backend.driver import missing_parts
 from qnn_ep.backend.library import Library, load_library
 from qnn_ep.errors import Error
 from qnn_ep.ir import chips
-from qnn_ep.ir.source.cpu import ORT_ERRORS, cpu_session
-from qnn_ep.options import parse_options
-from qnn_ep.tools.deploy.compile import fixed_dimensions
-from qnn_ep.tools.measure.trial import deviations, timed_run
-from qnn_ep.tools.model.inputs import draw_inputs, input_specs
-from qnn_ep.tools.results import Result, table
+from qnn_ep.ir.source.cpu import KNOWN_ERRORS
+from qnn_ep.options import Options, parse_options
+from qnn_ep.tools.measure.accuracy import compare
+from qnn_ep.tools.measure.runners import Cpu, Npu
+from qnn_ep.tools.model.editing import model_from_text
+from qnn_ep.tools.model.inputs import draw_inputs, input_specs, settings_for
+from qnn_ep.tools.results import Result, one_line, table
 
 _LEAST_DB = 30.0
 _QUANTIZED = """
@@ -64,7 +62,7 @@ class Diagnosis(Result):
 
 def diagnose(options: dict[str, str]) -> Diagnosis:
     """`options` are provider options, such as `backend_path`."""
-    findings = tuple(_findings(options))
+    findings = tuple(_findings(parse_options(options)))
     versions = {"Python": platform.python_version(), "qnn-ep": _native.VERSION}
     packages = {
         name: _version(name) for name in ("onnxruntime", "onnxruntime-qnn", "onnx", "numpy")
@@ -81,8 +79,7 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _findings(options: dict[str, str]) -> Iterator[Finding]:
-    given = parse_options(options)
+def _findings(given: Options) -> Iterator[Finding]:
     try:
         library = load_library(find_backend(given.backend_path or given.backend_type or "htp"))
         system = find_system_library(library.path)
@@ -98,11 +95,11 @@ def _findings(options: dict[str, str]) -> Iterator[Finding]:
         return
     emulated = chips.chip(given.soc_model or chips.EMULATED_BY_ARCHITECTURE[given.htp_arch])
     has_half = (library.chip or emulated).has_half
-    for name, is_float, make in _graphs():
+    for name, is_float, model in _graphs():
         if is_float and not has_half:
             yield Finding(name, "skipped", "this chip has no half precision; see `qnn-ep quantize`")
         else:
-            yield _run(name, make(), options)
+            yield _run(name, model, given)
 
 
 def _hardware(library: Library) -> Iterator[Finding]:
@@ -123,44 +120,36 @@ def _hardware(library: Library) -> Iterator[Finding]:
         yield Finding("driver", "ok", "no file is missing")
 
 
-def _model(body: str, **constants: object) -> bytes:
+def _model(body: str, **constants: Any) -> bytes:
     header = '<ir_version: 10, opset_import: ["": 21]> check (float[1, 16, 16, 32] x) => (y)'
-    model = onnx.parser.parse_model(f"{header} {{ {body} }}")
-    arrays = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
-    model.graph.initializer.extend(arrays)
-    return bytes(model.SerializeToString())
+    return model_from_text(f"{header} {{ {body} }}", constants)
 
 
-def _graphs() -> Iterator[tuple[str, bool, Callable[[], bytes]]]:
-    """Each with whether it is in float."""
+def _graphs() -> Iterator[tuple[str, bool, bytes]]:
+    """Their names, whether they compute in float, and the models."""
     steps = np.random.default_rng(0).integers(-100, 100, (16, 16, 3, 3), np.int8)
     kernel = {"steps": steps, "weight_step": np.float32(1 / 700)}
     for dtype in (np.uint8, np.uint16):
         most = int(np.iinfo(dtype).max)
         grid = {"step": np.float32(10 / most), "zero": dtype(most // 2)}
         name = f"{most.bit_length()}-bit convolution"
-        yield name, False, partial(_model, _QUANTIZED, **kernel, **grid)
+        yield name, False, _model(_QUANTIZED, **kernel, **grid)
     body = "c = Conv<pads=[1, 1, 1, 1]>(x, k)  y = Relu(c)"
-    yield "float convolution", True, partial(_model, body, k=steps.astype(np.float32) / 700)
-    yield "float attention", True, partial(_model, _ATTENTION, gain=np.full(32, 0.2, np.float32))
+    yield "float convolution", True, _model(body, k=steps.astype(np.float32) / 700)
+    yield "float attention", True, _model(_ATTENTION, gain=np.full(32, 0.2, np.float32))
 
 
-def _run(name: str, model: bytes, options: dict[str, str]) -> Finding:
-    """With no repair, which would hide what a report should show."""
-    unaided = {**options, "verify": "off", "offload_graph_io_quantization": False}
+def _run(name: str, model: bytes, options: Options) -> Finding:
+    """The self-check is off, because its repairs would hide a fault that should be reported."""
+    unaided = replace(options, verify="off", offload_graph_io_quantization=False)
     try:
         with warnings.catch_warnings(action="ignore"):
-            opened = session(model, fixed_dimensions({}), **unaided)
-            feed = draw_inputs(input_specs(opened))
-            (error,) = deviations(
-                timed_run(cpu_session(model), feed)[0], timed_run(opened, feed)[0]
-            )
-    except Exception as failure:
-        if not isinstance(failure, Error) and not isinstance(failure, ORT_ERRORS):
-            raise
-        return Finding(name, "problem", " ".join(str(failure).split()))
-    if refusals := provider_of(opened).refusals():
+            npu = Npu(model, unaided, settings_for())
+            sqnr_db = compare(Cpu(model), npu, [draw_inputs(input_specs(npu.session))]).worst_db
+    except KNOWN_ERRORS as failure:
+        return Finding(name, "problem", one_line(failure))
+    if refusals := npu.provider.refusals():
         return Finding(name, "problem", f"the NPU does not take {refusals[0]}; please report this")
-    if error.sqnr_db < _LEAST_DB:
-        return Finding(name, "problem", f"wrong, at {error.sqnr_db:.1f} dB; please report this")
-    return Finding(name, "ok", f"{min(error.sqnr_db, 99):.0f} dB against the CPU provider")
+    if sqnr_db < _LEAST_DB:
+        return Finding(name, "problem", f"wrong, at {sqnr_db:.1f} dB; please report this")
+    return Finding(name, "ok", f"{min(sqnr_db, 99):.0f} dB against the CPU provider")

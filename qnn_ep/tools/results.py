@@ -1,14 +1,18 @@
-"""What the results have in common: they print as text, and convert to plain data."""
+"""What the results have in common: they become text, plain data and HTML pages."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from qnn_ep import _native
+from qnn_ep._util.resources import installed
 from qnn_ep._util.text import printable, some
+from qnn_ep.tools.model.files import output_file
 
 USELESS_DB = 10.0
 USELESS = "This result is useless: its error is a third of the signal, or more."
@@ -41,6 +45,49 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
         yield f"  {'  '.join(padded)}".rstrip()
+
+
+def table_of_first(
+    headers: Sequence[str], rows: Sequence[Sequence[object]], numbers: int, limit: int | None
+) -> Iterator[str]:
+    yield from table(headers, rows[:limit], numbers)
+    if limit and len(rows) > limit:
+        yield f"  and {len(rows) - limit:,} more; see --all"
+
+
+def heading(model: str, backend: str, soc: str | None) -> str:
+    return f"{model} on QNN {backend.upper()}" + (f" ({soc})" if soc else "")
+
+
+def one_line(error: object) -> str:
+    return " ".join(str(error).split())
+
+
+def plain(value: Any, digits: int = 17) -> Any:
+    """As JSON can hold it, which has no infinity or NaN. Floats keep this many digits."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, digits) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, digits) for item in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist(), digits)
+    if isinstance(value, float):
+        return float(f"{value:.{digits}g}") if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def write_page(path: Path, template: str, **context: object) -> None:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(installed("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    page = environment.get_template(template).render(version=_native.VERSION, **context)
+    with output_file(path) as partial:
+        partial.write_text(page, "utf-8", "backslashreplace")
 
 
 def percent(share: float) -> str:

@@ -4,7 +4,7 @@ from support import normal, single
 from qnn_ep._util import progress
 from qnn_ep._util.search import minimize
 from qnn_ep.cli import main, steps
-from qnn_ep.tools.measure import trial
+from qnn_ep.tools.measure.runners import Npu
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_an_interrupted_run_has_told_the_placement_and_what_it_knows(model, monk
         progress.learned("check", "A node is wrong.")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(trial, "timed_run", interrupted)
+    monkeypatch.setattr(Npu, "infer", interrupted)
     assert main(["run", model]) == 130
     out, err = capfd.readouterr()
     assert "Placement: 1 node on HTP" in out

@@ -11,6 +11,7 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state
 
+from qnn_ep.errors import BackendError, Error
 from qnn_ep.ir.source import messages
 from qnn_ep.ir.source.graph import PACKED, SourceGraph, Value
 from qnn_ep.ir.tensor import Array, Shape
@@ -23,6 +24,8 @@ ORT_ERRORS: tuple[type[Exception], ...] = tuple(
     for each in vars(onnxruntime_pybind11_state).values()
     if isinstance(each, type) and issubclass(each, Exception)
 )
+RUN_FAILURES: tuple[type[Exception], ...] = (BackendError, *ORT_ERRORS)  # An engine failed.
+KNOWN_ERRORS: tuple[type[Exception], ...] = (Error, *ORT_ERRORS)  # Any other is a bug.
 
 
 def cpu_session(

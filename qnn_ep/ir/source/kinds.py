@@ -16,3 +16,4 @@ LAYERS = PRODUCTS | _ops(
     "MatMulNBits MultiHeadAttention QAttention QGemm QLinearConv QLinearMatMul RNN TransposeMatMul"
 )
 READS_ONLY_SHAPES = _ops("Shape Size")
+RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")

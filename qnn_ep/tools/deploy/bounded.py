@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir
 
 from qnn_ep.compiler.padding.layouts import Bucket
 from qnn_ep.compiler.padding.observation import host_values, observe
@@ -26,16 +26,19 @@ from qnn_ep.ir.source.kinds import PRODUCTS
 from qnn_ep.ir.source.slicing import needed_for
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.run.buckets import require_no_leak
-from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
+from qnn_ep.tools.measure.runners import Cpu
+from qnn_ep.tools.model.editing import cut, exposing, forget_shapes, serialized
+from qnn_ep.tools.model.files import EditedModel
+from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode, array_of
 
-# The operators that make a size of data, with the axis that has it.
+# The operators whose result's size depends on data, with the axis that has that size.
 _SIZED_BY_DATA = {"NonMaxSuppression": 0, "NonZero": 1, "Range": 0}
 _OBSERVED_SIZES = 23, 37, 53  # Primes, so that sizes look alike only if they are related.
 MOST_BOUND = 4096  # The host's part is worked out for every size up to the bound.
 
 
 def sizing_node(graph: OnnxGraph) -> OnnxNode | None:
-    """The last node that makes a size of data, and has a layer of the model after it."""
+    """The last node whose result's size depends on data, and that has a layer after it."""
     for node in reversed(graph.nodes):
         is_of_data = node.op in _SIZED_BY_DATA and not graph.static.issuperset(node.outputs)
         if is_of_data and any(each.op in PRODUCTS for each in _after(graph, node)):
@@ -43,7 +46,7 @@ def sizing_node(graph: OnnxGraph) -> OnnxNode | None:
     return None
 
 
-def bounded(graph: OnnxGraph, bound: int, feed: Mapping[str, Array]) -> onnx.ModelProto:
+def bounded(graph: OnnxGraph, bound: int, feed: Mapping[str, Array]) -> EditedModel:
     """`bound` is for the size that `sizing_node` makes. `feed` has inputs that the model takes."""
     if not 2 < bound <= MOST_BOUND:
         raise InputError(f"the bound must be from 3 to {MOST_BOUND}, not {bound}")
@@ -65,7 +68,7 @@ def bounded(graph: OnnxGraph, bound: int, feed: Mapping[str, Array]) -> onnx.Mod
 
 
 def _has_subgraph(node: OnnxNode) -> bool:
-    return any(each.type == onnx.AttributeProto.GRAPH for each in node.proto.attribute)
+    return any(isinstance(value, onnx_ir.Graph) for value in node.attributes.values())
 
 
 def _after(graph: OnnxGraph, root: OnnxNode) -> list[OnnxNode]:
@@ -132,46 +135,29 @@ def _inputs_at(
 def _run(
     graph: OnnxGraph, nodes: Sequence[OnnxNode], names: Sequence[str], feed: Mapping[str, Array]
 ) -> dict[str, Array]:
-    wanted = [name for name in names if name not in feed]
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)
-        for name, x in feed.items()
-    ]
-    results = (
-        _session(graph, needed_for(wanted, nodes), inputs, wanted).run(None, feed) if wanted else []
-    )
-    return {name: feed[name] for name in names if name in feed} | dict(
-        zip(wanted, results, strict=True)
-    )
-
-
-def _session(
-    graph: OnnxGraph, nodes: Iterable[OnnxNode], inputs: Iterable[Any], outputs: Iterable[str]
-) -> Any:
-    model = onnx.ModelProto()
-    model.CopyFrom(graph.model)
-    protos, declared = (
-        [n.proto for n in nodes],
-        list(map(helper.make_empty_tensor_value_info, outputs)),
-    )
-    weights = graph.model.graph.initializer
-    model.graph.CopyFrom(helper.make_graph(protos, "part", list(inputs), declared, weights))
-    return graph.on_cpu(model.SerializeToString())
+    known = dict(feed)
+    if wanted := [name for name in names if name not in feed]:
+        model, inputs = cut(graph, needed_for(wanted, nodes), wanted, feed)
+        for output in model.graph.outputs:
+            output.shape = None  # It was declared for the size that the model itself makes.
+        known |= Cpu(serialized(model, graph)).infer(inputs)
+    return {name: known[name] for name in names}
 
 
 def _source_graph(graph: OnnxGraph, tail: Collection[OnnxNode]) -> SourceGraph:
-    """With the nodes that prepare its weights."""
+    """The tail as the compiler's records, with the nodes that prepare its weights."""
     of_weights = graph.static - graph.from_shapes
     weights = (name for node in tail for name in node.reads if name in of_weights)
     nodes = [*needed_for(weights, graph.nodes), *tail]
     made = [name for node in nodes for name in node.outputs]
     read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
     inputs = tuple(name for name in read if name not in graph.initializers)
-    typed = _session(graph, graph.nodes, graph.model.graph.input, [*inputs, *made]).get_outputs()
-    values = {each.name: _declared(each.name, each.type) for each in typed}
+    session = Cpu(exposing(graph, [*inputs, *made])).session
+    typed = {each.name: each.type for each in session.get_outputs()}
+    values = {name: _declared(name, typed[name]) for name in (*inputs, *made)}
     values |= {name: _constant(graph, name) for name in read if name in graph.initializers}
     outputs = tuple(name for node in tail for name in node.outputs if name in graph.outputs)
-    opsets = {each.domain: each.version for each in graph.model.opset_import}
+    opsets = dict(graph.model.opset_imports)
     return SourceGraph([_source_node(node) for node in nodes], values, inputs, outputs, opsets)
 
 
@@ -182,34 +168,40 @@ def _declared(name: str, type_name: str) -> Value:
 
 
 def _constant(graph: OnnxGraph, name: str) -> Value:
-    array, code = np.asarray(graph.constant(name)), graph.initializers[name].data_type
+    array, code = np.asarray(graph.constant(name)), int(graph.initializers[name].dtype)
     array = array.astype(PACKED[code][1]) if code in PACKED else array
     return replace(array_value(name, array), element_type=code, is_constant=True)
 
 
 def _source_node(node: OnnxNode) -> SourceNode:
     def plain(value: Any) -> Any:
-        if isinstance(value, onnx.TensorProto):
-            return numpy_helper.to_array(value)
-        if isinstance(value, list):
-            return tuple(map(plain, value))
-        return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+        if isinstance(value, onnx_ir.TensorProtocol):
+            return array_of(value)
+        return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
 
-    proto = node.proto
-    attributes = {each.name: plain(helper.get_attribute_value(each)) for each in proto.attribute}
-    inputs, outputs = tuple(proto.input), tuple(proto.output)
-    return SourceNode(node.op, inputs, outputs, attributes, proto.domain, name=node.label)
+    whole, attributes = node.definition, {name: plain(x) for name, x in node.attributes.items()}
+    inputs = tuple(str(x.name) if x else "" for x in whole.inputs)
+    outputs = tuple(y.name or "" for y in whole.outputs)
+    return SourceNode(node.op, inputs, outputs, attributes, whole.domain, name=node.label)
 
 
-def _replaced(graph: OnnxGraph, tail: Collection[OnnxNode], new: SourceGraph) -> onnx.ModelProto:
-    model, gone = onnx.ModelProto(), set(tail)
-    model.CopyFrom(graph.model)
-    del model.graph.node[:], model.graph.value_info[:]
-    model.graph.node.extend(node.proto for node in graph.nodes if node not in gone)
-    for node in new.nodes:
-        model.graph.node.add(name=node.name, **messages.node_message(node))
-    for name in dict.fromkeys(name for node in new.nodes for name in node.reads):
-        value = new.values.get(name)
-        if value and value.is_constant and name not in graph.initializers:
-            model.graph.initializer.add(**messages.initializer(value))
-    return model
+def _replaced(graph: OnnxGraph, tail: Collection[OnnxNode], new: SourceGraph) -> EditedModel:
+    model = graph.model.clone()
+    forget_shapes(model)
+    in_order = list(model.graph)
+    model.graph.remove([in_order[node.index] for node in tail])
+    reads = dict.fromkeys(name for node in new.nodes for name in node.reads)
+    constants = (new.values[x] for x in reads if x in new.values and x not in graph.initializers)
+    made = {name for node in new.nodes for name in node.outputs}
+    part = onnx.GraphProto(
+        input=[{"name": x} for x in reads if x in graph.values and x not in made],
+        node=[{"name": node.name, **messages.node_message(node)} for node in new.nodes],
+        initializer=[messages.initializer(value) for value in constants if value.is_constant],
+    )
+    # Nodes are joined by the names of their values when the model is serialized.
+    added = onnx_ir.serde.deserialize_graph(part)
+    added.remove(nodes := list(added))
+    model.graph.extend(nodes)
+    for name in list(added.initializers):
+        model.graph.register_initializer(added.initializers.pop(name))
+    return serialized(model, graph)

@@ -13,22 +13,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
+import onnx_ir
+from onnx_ir.tape import Tape
 
-from qnn_ep._util.files import atomic_write, refuse_overwriting
+from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import InputError
-from qnn_ep.tools.deploy.compile import Compiled, Job
-from qnn_ep.tools.model.files import files_read, follow_links
+from qnn_ep.ir.source.slicing import needed_for
+from qnn_ep.tools.deploy.writing import Compiled, ModelToCompile
+from qnn_ep.tools.model.editing import forget_shapes, serialized
+from qnn_ep.tools.model.files import files_read, output_file
+from qnn_ep.tools.model.graph import OnnxGraph
 from qnn_ep.tools.model.inputs import draw_inputs, read_outline
 
 _CONFIG = "genai_config.json"
 # The prompt's window is the most rows for which 4-bit weights keep the form that one token has.
 _DEFAULT_SIZES = {"prompt": 64, "context": 1024}
 _LAST, _TOTAL = "past_seq_len", "total_seq_len"  # onnxruntime-genai's names for these inputs.
-# It takes the first padding token for the end of a prompt, and chat models pad with one that
-# ends each turn. This is no token's number, and yet a valid index into the table of embeddings.
+# onnxruntime-genai ends a prompt at the first padding token, and chat models pad with the token
+# that also ends each turn. No real token is -1, yet Gather takes it: it means the last row.
 _PADDING_TOKEN = -1
 _BESIDE_THE_MODEL = (".jinja", ".json", ".model", ".txt")  # The tokenizer's files.
 
@@ -37,7 +40,7 @@ def compile_genai_folder(
     folder: Path,
     out: Path,
     dims: Mapping[str, int],
-    compile_jobs: Callable[[Sequence[Job]], list[Compiled]],
+    compile_models: Callable[[Sequence[ModelToCompile]], list[Compiled]],
 ) -> list[Compiled]:
     """`dims` may give `prompt`, the tokens of a window, and `context`, the rows of the cache."""
     config = _read_config(folder)
@@ -46,30 +49,31 @@ def compile_genai_folder(
     beside = [
         file for file in folder.iterdir() if file.suffix in _BESIDE_THE_MODEL and file.is_file()
     ]
-    sources = (*files_read(path), *beside)
-    refuse_overwriting([out / file.name for file in beside], lambda: sources)
+    files = tuple(files_read(path))
+    refuse_overwriting([out / file.name for file in beside], lambda: (*files, *beside))
+    read_outline(path)  # It names what is wrong with a file that is no model.
+    graph = OnnxGraph.load(path)
 
-    jobs, stages = [], {}
+    models, stages = [], {}
     for name, tokens in (("prompt", sizes["prompt"]), ("token", 1)):
-        model = _with_fixed_cache(path, decoder, tokens, sizes["context"])
-        data_folder, edited = follow_links(model, path), model.SerializeToString()
-        specs, has_external_data = read_outline(edited)
+        model = _with_fixed_cache(graph, path, decoder, tokens, sizes["context"])
+        edited, target = serialized(model, graph), out / f"{name}.onnx"
+        specs, has_external_data = read_outline(edited.content)
         inputs = draw_inputs(specs) | {_LAST: np.array([[tokens - 1]], np.int32)}
-        target = out / f"{name}.onnx"
-        jobs.append(
-            Job(path, target, {}, inputs, sources, has_external_data, (edited, data_folder))
+        models.append(
+            ModelToCompile(path, target, {}, inputs, files, beside, has_external_data, edited)
         )
         stages[name] = {
             "filename": target.name,
-            "inputs": [x.name for x in model.graph.input],
-            "outputs": [y.name for y in model.graph.output],
+            "inputs": [x.name for x in model.graph.inputs],
+            "outputs": [y.name for y in model.graph.outputs],
             "run_on_token_gen" if name == "prompt" else "run_on_prompt": False,
         }
-    results = compile_jobs(jobs)
+    results = compile_models(models)
     for file in (file for file in beside if file.name != _CONFIG):
-        with atomic_write(out / file.name) as partial:
+        with output_file(out / file.name, [file]) as partial:
             shutil.copyfile(file, partial)
-    with atomic_write(out / _CONFIG) as partial:
+    with output_file(out / _CONFIG, [folder / _CONFIG]) as partial:
         _configure(config, stages, sizes, results[0].soc_model)
         partial.write_text(json.dumps(config, indent=4) + "\n", encoding="utf-8")
     return results
@@ -100,53 +104,41 @@ def _sizes(dims: Mapping[str, int], longest: int) -> dict[str, int]:
     return sizes
 
 
-def _with_fixed_cache(path: Path, decoder: Any, tokens: int, context: int) -> onnx.ModelProto:
-    """The place of the last token is an input, in place of the attention mask."""
-    read_outline(path)  # It names what is wrong with a file that is no model.
-    model = onnx.load(path, format="protobuf", load_external_data=False)
-    graph, last, total = model.graph, f"{_LAST}/flat", f"{_TOTAL}/fixed"
-    attention = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
+def _with_fixed_cache(
+    original: OnnxGraph, path: Path, decoder: Any, tokens: int, context: int
+) -> onnx_ir.Model:
+    """Attention reads the last token's position from a new input, and no longer from the mask."""
+    model, int32 = original.model.clone(), onnx_ir.DataType.INT32
+    graph, tape = model.graph, Tape(model.graph)
+    lengths = onnx_ir.val(_LAST, int32, [1, 1]), onnx_ir.val(_TOTAL, int32, [1])
+    total = tape.initializer(onnx_ir.tensor(context, int32), f"{_TOTAL}/fixed")
+    shape = tape.initializer(onnx_ir.tensor([1], onnx_ir.DataType.INT64), f"{_LAST}/shape")
+    last = onnx_ir.Value(name=f"{_LAST}/flat")
+    graph.insert_before(
+        graph[0], onnx_ir.node("Reshape", [lengths[0], shape], outputs=[last], name=last.name)
+    )
+    attention = [node for node in graph if node.op_type == "GroupQueryAttention"]
     for node in attention:
-        node.input[5:7] = last, total
-    needed, kept = {y.name for y in graph.output}, []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            needed.update(node.input)
-            kept.append(node)
-    caches = {name for node in attention for name in (*node.input[3:5], *node.output[1:3])}
+        node.replace_input_with(5, last)
+        node.replace_input_with(6, total)
+    nodes = OnnxGraph(model, original.folder).nodes
+    unused = set(nodes).difference(needed_for(original.outputs, nodes))
+    graph.remove([node.definition for node in unused], safe=True)
+    caches = {x for node in attention for x in (*node.inputs[3:5], *node.outputs[1:3])}
     ids = decoder.get("inputs", {}).get("input_ids", "input_ids")
-    inputs = [x for x in graph.input if x.name in needed]
-    if others := [x.name for x in inputs if x.name not in (ids, *caches)] or not attention:
+    inputs = [x for x in graph.inputs if x.uses()]
+    if others := [x.name for x in inputs if x.name != ids and x not in caches] or not attention:
         raise InputError(
             f"'{path}' must take its positions and its mask through GroupQueryAttention alone, as "
             f"the builder writes it with `-e cpu`"
             + (f", but it reads {others}" if attention else "")
         )
-
-    def declared(info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-        tensor = info.type.tensor_type
-        shape = [1, tokens, *(size.dim_value for size in tensor.shape.dim[2:])]
-        if info.name in caches:
-            shape = [1, decoder["num_key_value_heads"], context, decoder["head_size"]]
-        return helper.make_tensor_value_info(info.name, tensor.elem_type, shape)
-
-    lengths = [
-        helper.make_tensor_value_info(name, TensorProto.INT32, shape)
-        for name, shape in ((_LAST, [1, 1]), (_TOTAL, [1]))
-    ]
-    constants = [
-        helper.make_tensor(total, TensorProto.INT32, [], [context]),
-        helper.make_tensor(f"{_LAST}/shape", TensorProto.INT64, [1], [1]),
-    ]
-    flatten = helper.make_node("Reshape", [_LAST, f"{_LAST}/shape"], [last], last)
-    fixed = helper.make_graph(
-        [flatten, *reversed(kept)],
-        graph.name,
-        [*map(declared, inputs), *lengths],
-        list(map(declared, graph.output)),
-        [*(tensor for tensor in graph.initializer if tensor.name in needed), *constants],
-    )
-    graph.CopyFrom(fixed)
+    forget_shapes(model)
+    cache_shape = [1, decoder["num_key_value_heads"], context, decoder["head_size"]]
+    for x in (*inputs, *graph.outputs):
+        x.shape = onnx_ir.Shape(cache_shape if x in caches else [1, tokens, *(x.shape or ())[2:]])
+    graph.inputs.clear()
+    graph.inputs.extend([*inputs, *lengths])
     return model
 
 

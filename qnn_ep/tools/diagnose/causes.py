@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from qnn_ep.compiler.partition.plan import Refusal, RefusedAt
-from qnn_ep.tools.diagnose.placement import Placed, Placement
+from qnn_ep.ir.source.kinds import RANDOM
+from qnn_ep.tools.diagnose.placement import NodeMap, PlacedNode
 
 _CONSEQUENCES = (RefusedAt.COST, RefusedAt.FOLLOWS)
 _BUILDER = "Register a builder for it (docs/builders.md), or export the model without it."
@@ -33,8 +34,7 @@ _FIXES_BY_OP = {
     **dict.fromkeys(("NonZero", "Compress", "Unique"), _STATIC_SIZE),
     **dict.fromkeys(("DynamicQuantizeLinear", "DynamicQuantizeMatMul"), _STATIC_RANGES),
     **dict.fromkeys(("If", "Loop", "Scan"), _UNROLL),
-    **dict.fromkeys(("RandomNormal", "RandomNormalLike", "Bernoulli"), _FEED_NOISE),
-    **dict.fromkeys(("RandomUniform", "RandomUniformLike", "Multinomial"), _FEED_NOISE),
+    **dict.fromkeys(RANDOM, _FEED_NOISE),
     "NonMaxSuppression": "None is needed if it comes last: the CPU suits it.",
 }
 _FIXES_BY_WORDS = {
@@ -58,7 +58,7 @@ class Cause:
     share: float
 
 
-def root_causes(placement: Placement) -> dict[Placed, Placed]:
+def root_causes(placement: NodeMap) -> dict[PlacedNode, PlacedNode]:
     """For each node on the CPU, the one to blame, which may be itself."""
     placed_as = {placed.node: placed for placed in placement.nodes}
     blamed = {
@@ -68,7 +68,7 @@ def root_causes(placement: Placement) -> dict[Placed, Placed]:
         if (cause := placed_as.get(placed.refusal.cause)) and cause.refusal
     }
 
-    def blame_a_neighbour(placed: Placed, neighbours: Iterable[Placed | None]) -> None:
+    def blame_a_neighbour(placed: PlacedNode, neighbours: Iterable[PlacedNode | None]) -> None:
         if placed.refusal and placed.refusal.stage in _CONSEQUENCES and placed not in blamed:
             for other in filter(None, neighbours):
                 refusal = other.refusal
@@ -87,7 +87,7 @@ def root_causes(placement: Placement) -> dict[Placed, Placed]:
             readers = (reader for y in placed.node.outputs for reader in placement.readers[y])
             blame_a_neighbour(placed, map(placed_as.get, readers))
 
-    roots: dict[Placed, Placed] = {}
+    roots: dict[PlacedNode, PlacedNode] = {}
     for placed in placement.nodes:
         if placed.refusal:
             chain, root = {placed}, placed
@@ -97,9 +97,11 @@ def root_causes(placement: Placement) -> dict[Placed, Placed]:
     return {placed: roots[placed] for placed in placement.nodes if placed in roots}
 
 
-def group_causes(roots: Mapping[Placed, Placed], shares: Mapping[Placed, float]) -> list[Cause]:
+def group_causes(
+    roots: Mapping[PlacedNode, PlacedNode], shares: Mapping[PlacedNode, float]
+) -> list[Cause]:
     """The costliest first. Shares too small to tell apart go by their number of nodes."""
-    groups: defaultdict[tuple[str, ...], list[Placed]] = defaultdict(list)
+    groups: defaultdict[tuple[str, ...], list[PlacedNode]] = defaultdict(list)
     for placed, root in roots.items():
         assert root.refusal
         stage, reason = root.refusal.stage, _PARTICULARS.sub("", root.refusal.reason)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnxruntime as ort
 
+from qnn_ep._util import progress
 from qnn_ep.api import provider_of
 from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Array
@@ -26,7 +27,7 @@ def padding_refusals(subject: Subject, session: ort.InferenceSession) -> dict[st
     given = subject.feed(session) if nodes else {}
     for feed in _longer_feeds(session, given) if nodes else ():
         try:
-            with subject.progress("Trying it at other sizes, on the CPU provider"):
+            with progress.step("Trying it at other sizes, on the CPU provider"):
                 session.run(None, given)
                 session.run(None, feed)
             break
@@ -42,7 +43,11 @@ def padding_refusals(subject: Subject, session: ort.InferenceSession) -> dict[st
 def _longer_feeds(
     session: ort.InferenceSession, feed: Mapping[str, Array]
 ) -> Iterator[dict[str, Array]]:
-    """Doubling keeps one size the sum of others. Adding keeps it one more than another."""
+    """The feed with its sizes doubled, and with 2 added to each.
+
+    A model may need one size to be the sum of others, which only doubling keeps true, or to be
+    one more than another, which only adding does.
+    """
     axes = [
         (x.name, axis)
         for x in session.get_inputs()

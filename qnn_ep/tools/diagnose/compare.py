@@ -8,23 +8,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx.external_data_helper import load_external_data_for_model
-
 from qnn_ep._util import progress
-from qnn_ep._util.files import atomic_write
 from qnn_ep._util.text import count
-from qnn_ep.errors import BackendError
-from qnn_ep.ir.source.cpu import ORT_ERRORS
+from qnn_ep.ir.source.cpu import RUN_FAILURES
 from qnn_ep.ir.tensor import HALF_MAX
-from qnn_ep.tools.diagnose.culprits import GOOD, Verdict, find_culprits
-from qnn_ep.tools.diagnose.experiments import Alone, Bench
+from qnn_ep.tools.diagnose.culprits import GOOD, Blame, find_culprits
+from qnn_ep.tools.diagnose.experiments import Experiments, IsolatedResult
 from qnn_ep.tools.diagnose.layers import Piece
 from qnn_ep.tools.diagnose.quantization_loss import QuantizationLoss, quantization_loss
-from qnn_ep.tools.measure.subject import FilePath, InputSource, ModelSource, Subject
-from qnn_ep.tools.measure.trial import deviations
+from qnn_ep.tools.measure.accuracy import deviations
+from qnn_ep.tools.measure.subject import ModelSource, Subject
 from qnn_ep.tools.model.arithmetic import QUANTIZATION
 from qnn_ep.tools.model.array_files import save_arrays
-from qnn_ep.tools.results import USELESS, USELESS_DB, Result, decibels, quoted, table
+from qnn_ep.tools.model.editing import self_contained
+from qnn_ep.tools.model.files import FilePath, files_read, output_file
+from qnn_ep.tools.model.inputs import InputSource
+from qnn_ep.tools.results import (
+    USELESS,
+    USELESS_DB,
+    Result,
+    decibels,
+    heading,
+    one_line,
+    quoted,
+    table,
+    table_of_first,
+)
 
 _CULPRITS_SHOWN, _LAYERS_SHOWN, _OUTPUTS_SHOWN = 8, 5, 4
 _LONGEST_FIX = 400
@@ -76,8 +85,8 @@ class Comparison(Result):
     notes: tuple[str, ...]
 
     def _lines(self, everything: bool) -> Iterator[str]:
-        where = f"QNN {self.backend.upper()}" + (f" ({self.soc})" if self.soc else "")
-        yield f"{self.model} on {where}: {decibels(self.sqnr_db, ' dB')} against the CPU provider"
+        title = heading(self.model, self.backend, self.soc)
+        yield f"{title}: {decibels(self.sqnr_db, ' dB')} against the CPU provider"
         if self.sqnr_db < USELESS_DB:
             yield USELESS
         if self.culprits:
@@ -154,16 +163,10 @@ def _marked_name(layer: ComparedLayer) -> str:
 
 def _layer_table(layers: Sequence[ComparedLayer], limit: int | None = None) -> Iterator[str]:
     rows = [
-        (
-            *map(decibels, (x.own_db, x.effect_db, x.accumulated_db)),
-            x.op,
-            _marked_name(x),
-        )
-        for x in layers[:limit]
+        (*map(decibels, (x.own_db, x.effect_db, x.accumulated_db)), x.op, _marked_name(x))
+        for x in layers
     ]
-    yield from table(("Own dB", "Effect dB", "Accumulated dB", "Op", "Layer"), rows, 3)
-    if len(rows) < len(layers):
-        yield f"  and {len(layers) - len(rows)} more; see --all"
+    return table_of_first(("Own dB", "Effect dB", "Accumulated dB", "Op", "Layer"), rows, 3, limit)
 
 
 def compare(
@@ -188,14 +191,14 @@ def compare_subject(
 ) -> Comparison:
     folder = None if out is None else Path(out).expanduser()
     subject.protect(_culprit_files(folder) if folder else (), reference)
-    bench = Bench(subject)
+    bench = Experiments(subject)
     progress.learned("outputs", f"The outputs have {decibels(bench.sqnr_db, ' dB')}.")
     notes = list(subject.notes)
     if subject.given is None:
         notes.append("The inputs are random; real ones (--inputs) give figures that you can trust.")
     loss = QuantizationLoss()
     if reference is not None:
-        with subject.progress("Running the float model"):
+        with progress.step("Running the float model"):
             loss = quantization_loss(bench, Subject(reference))
         if not loss.layers:
             notes.append("No layer's tensor has the same name and shape in the float model.")
@@ -207,22 +210,20 @@ def compare_subject(
             )
 
     on_npu = [piece for piece in bench.pieces if piece.partition]
-    with subject.progress("Running it with every layer's result exposed"):
+    with progress.step("Running it with every layer's result exposed"):
         accumulated, exposed_db = _exposed(bench, notes)
-    with subject.progress(f"Running {count(len(on_npu), 'layer')} alone"):
+    with progress.step(f"Running {count(len(on_npu), 'layer')} alone"):
         alone = _each_alone(bench, on_npu, notes)
-    with subject.progress("Following each layer's error to the outputs"):
+    with progress.step("Following each layer's error to the outputs"):
         effects = _effects(bench, alone, notes)
-    with subject.progress("Running the self-check"):
+    with progress.step("Running the self-check"):
         repairs, dumps = bench.self_check(folder)
     notes += (f"The self-check finds this: {repair}" for repair in repairs)
     if bench.crash:
         notes.insert(0, f"There are no outputs to measure, because {bench.crash}.")
-    with subject.progress("Confirming on the real model"):
+    with progress.step("Confirming on the real model"):
         repaired = bench.pieces_of(repairs)
-        verdict = (
-            find_culprits(bench, alone, effects, exposed_db, repaired) if on_npu else Verdict()
-        )
+        verdict = find_culprits(bench, alone, effects, exposed_db, repaired) if on_npu else Blame()
     if bench.misshapen:
         notes.insert(0, _shape_note(bench, accumulated))
     if not on_npu:
@@ -236,7 +237,7 @@ def compare_subject(
     files += tuple(str(dump / "saver_output.c") for dump in dumps)
     if out is not None and not files:
         notes.append(f"There is no culprit to write to '{out}'.")
-    outputs = deviations({name: bench.exact[name] for name in bench.outputs}, bench.outputs)
+    outputs = deviations(bench.expected, bench.outputs)
     return Comparison(
         subject.name,
         bench.placement.backend,
@@ -260,7 +261,7 @@ def compare_subject(
     )
 
 
-def _shape_note(bench: Bench, accumulated: Mapping[Piece, float]) -> str:
+def _shape_note(bench: Experiments, accumulated: Mapping[Piece, float]) -> str:
     name = bench.misshapen[0]
     first = next((piece for piece, error in accumulated.items() if error == -math.inf), None)
     return (
@@ -269,16 +270,10 @@ def _shape_note(bench: Bench, accumulated: Mapping[Piece, float]) -> str:
     ) + (f", first seen at {first.op} '{first.main.label}'." if first else ".")
 
 
-def _is_failed_run(error: Exception) -> bool:
-    return isinstance(error, (BackendError, *ORT_ERRORS))
-
-
-def _exposed(bench: Bench, notes: list[str]) -> tuple[dict[Piece, float], float | None]:
+def _exposed(bench: Experiments, notes: list[str]) -> tuple[dict[Piece, float], float | None]:
     try:
         accumulated, exposed_db = bench.exposed()
-    except Exception as error:
-        if not _is_failed_run(error):
-            raise
+    except RUN_FAILURES as error:
         notes.append(f"There are no accumulated errors: with every layer exposed, {error}")
         return {}, None
     if min(exposed_db, bench.sqnr_db) < GOOD and abs(exposed_db - bench.sqnr_db) > 3:
@@ -289,7 +284,9 @@ def _exposed(bench: Bench, notes: list[str]) -> tuple[dict[Piece, float], float 
     return accumulated, exposed_db
 
 
-def _each_alone(bench: Bench, pieces: Sequence[Piece], notes: list[str]) -> dict[Piece, Alone]:
+def _each_alone(
+    bench: Experiments, pieces: Sequence[Piece], notes: list[str]
+) -> dict[Piece, IsolatedResult]:
     results, missing = {}, {}
     least = math.inf
     for number, piece in enumerate(pieces, 1):
@@ -303,16 +300,16 @@ def _each_alone(bench: Bench, pieces: Sequence[Piece], notes: list[str]) -> dict
                     progress.learned("layer", f"The worst layer by itself is {worst}.")
             else:
                 missing[piece.main.label] = "the NPU does not take it alone"
-        except Exception as error:
-            if not _is_failed_run(error):
-                raise
-            missing[piece.main.label] = " ".join(str(error).split())
+        except RUN_FAILURES as error:
+            missing[piece.main.label] = one_line(error)
     if missing:
         notes.append(f"No own error for {quoted(list(missing))}: {next(iter(missing.values()))}")
     return results
 
 
-def _effects(bench: Bench, alone: Mapping[Piece, Alone], notes: list[str]) -> dict[Piece, float]:
+def _effects(
+    bench: Experiments, alone: Mapping[Piece, IsolatedResult], notes: list[str]
+) -> dict[Piece, float]:
     inexact = [piece for piece in alone if alone[piece].sqnr_db < math.inf]
     inexact.sort(key=lambda piece: (alone[piece].steps == 1, alone[piece].sqnr_db))
     effects = bench.effects({piece: alone[piece].result for piece in inexact}) if inexact else {}
@@ -322,10 +319,10 @@ def _effects(bench: Bench, alone: Mapping[Piece, Alone], notes: list[str]) -> di
 
 
 def _describe(
-    bench: Bench,
+    bench: Experiments,
     piece: Piece,
     accumulated: Mapping[Piece, float],
-    alone: Alone | None,
+    alone: IsolatedResult | None,
     effects: Mapping[Piece, float],
     loss: QuantizationLoss,
 ) -> ComparedLayer:
@@ -351,14 +348,13 @@ def _culprit_files(folder: Path) -> tuple[Path, Path]:
     return folder / "culprit.onnx", folder / "culprit.npz"
 
 
-def _write(bench: Bench, verdict: Verdict, folder: Path) -> tuple[str, ...]:
+def _write(bench: Experiments, verdict: Blame, folder: Path) -> tuple[str, ...]:
     blamed = [*verdict.confirmed, *verdict.unconfirmed]
     if not blamed:
         return ()
     model, feed = bench.extract(verdict.company or blamed[:1])
-    load_external_data_for_model(model, bench.graph.folder)
-    paths = _culprit_files(folder)
-    with atomic_write(paths[0]) as partial:
-        partial.write_bytes(model.SerializeToString())
-    save_arrays(paths[1], feed)
+    paths, subject = _culprit_files(folder), bench.subject
+    with output_file(paths[0], subject.files) as partial:
+        partial.write_bytes(self_contained(model).SerializeToString())
+    save_arrays(paths[1], feed, [*subject.files, *files_read(subject.inputs)])
     return tuple(map(str, paths))

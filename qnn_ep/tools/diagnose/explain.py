@@ -7,20 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import onnxruntime as ort
-
+from qnn_ep._util import progress
 from qnn_ep._util.text import count
-from qnn_ep.api import provider_of
-from qnn_ep.errors import InputError, QnnWarning
-from qnn_ep.ir.source.cpu import ORT_ERRORS
+from qnn_ep.errors import Error, QnnWarning
+from qnn_ep.ir.source.cpu import KNOWN_ERRORS
 from qnn_ep.ir.tensor import Shape
 from qnn_ep.tools.diagnose.causes import Cause, group_causes, root_causes
 from qnn_ep.tools.diagnose.changing_sizes import padding_refusals
-from qnn_ep.tools.diagnose.placement import Placed, Placement
+from qnn_ep.tools.diagnose.placement import NodeMap, PlacedNode
 from qnn_ep.tools.diagnose.traps import Trap, find_traps
-from qnn_ep.tools.measure.subject import InputSource, ModelSource, Subject
+from qnn_ep.tools.measure.runners import Cpu, Npu
+from qnn_ep.tools.measure.subject import ModelSource, Subject
 from qnn_ep.tools.model.arithmetic import QUANTIZATION, arithmetic
-from qnn_ep.tools.results import Result, percent, quoted, table
+from qnn_ep.tools.model.editing import measuring
+from qnn_ep.tools.model.inputs import InputSource
+from qnn_ep.tools.results import Result, heading, one_line, percent, quoted, table
 
 _CAUSES_SHOWN, _PARTITIONS_SHOWN = 4, 3
 
@@ -70,9 +71,9 @@ class Explanation(Result):
 
     def _lines(self, everything: bool) -> Iterator[str]:
         taken = sum(len(partition.nodes) for partition in self.partitions)
-        where = f"QNN {self.backend.upper()}" + (f" ({self.soc})" if self.soc else "")
         yield (
-            f"{self.model} on {where}: {taken:,} of {count(len(self.nodes), 'node')}, "
+            f"{heading(self.model, self.backend, self.soc)}: "
+            f"{taken:,} of {count(len(self.nodes), 'node')}, "
             f"{percent(self.share)} of the arithmetic, {count(len(self.partitions), 'partition')}"
         )
         if self.causes:
@@ -139,17 +140,17 @@ def explain(
     return explain_subject(Subject(model, inputs, dims, options))[0]
 
 
-def explain_subject(subject: Subject) -> tuple[Explanation, Placement]:
+def explain_subject(subject: Subject) -> tuple[Explanation, NodeMap]:
     """The nodes of both results are in the same order."""
-    with subject.progress(f"Compiling {subject.name}"):
-        session = subject.open()
-    provider = provider_of(session)
+    with progress.step(f"Compiling {subject.name}"):
+        npu = subject.open()
+    session, provider = npu.session, npu.provider
     # Seeded values may overflow where real ones do not, so what they show is only told as a note.
     is_seeded = subject.given is None and not any(n.partition.is_dynamic for n in provider.nodes)
-    planned = Placement(session, subject.graph) if is_seeded else None
+    planned = NodeMap(session, subject.graph) if is_seeded else None
     with warnings.catch_warnings(action="ignore", category=QnnWarning):
-        shapes, notes = _meet_shapes(subject, session)
-    placement = planned or Placement(session, subject.graph)
+        shapes, notes = _run_once(subject, npu)
+    placement = planned or NodeMap(session, subject.graph)
     for repair in (repair for node in provider.nodes for repair in node.repairs if planned):
         notes.append(f"On seeded inputs, {repair}. With --inputs, the table shows repairs too.")
     unpadded = padding_refusals(subject, session) if shapes else {}
@@ -158,7 +159,7 @@ def explain_subject(subject: Subject) -> tuple[Explanation, Placement]:
         for name, reason in unpadded.items()
         if reason
     ]
-    del session
+    del npu, session
 
     def shape_of(name: str) -> Shape:
         declared = placement.values[name].shape or ()
@@ -172,7 +173,7 @@ def explain_subject(subject: Subject) -> tuple[Explanation, Placement]:
     total = sum(work.values()) or 1
     shares = {placed: amount / total for placed, amount in work.items()}
     roots = root_causes(placement)
-    members: defaultdict[str, list[Placed]] = defaultdict(list)
+    members: defaultdict[str, list[PlacedNode]] = defaultdict(list)
     for placed in placement.nodes:
         if placed.partition:
             members[placed.partition].append(placed)
@@ -201,7 +202,7 @@ def explain_subject(subject: Subject) -> tuple[Explanation, Placement]:
     return explanation, placement
 
 
-def _fired_rules(placement: Placement) -> Iterator[FiredRule]:
+def _fired_rules(placement: NodeMap) -> Iterator[FiredRule]:
     labels = defaultdict(list)
     for firing in placement.trace:
         labels[firing.rule].append(firing.node)
@@ -210,7 +211,7 @@ def _fired_rules(placement: Placement) -> Iterator[FiredRule]:
         yield FiredRule(rule, len(fired_at), tuple(dict.fromkeys(each.name for each in placed)))
 
 
-def _describe(placed: Placed, share: float, root: Placed | None) -> ExplainedNode:
+def _describe(placed: PlacedNode, share: float, root: PlacedNode | None) -> ExplainedNode:
     refusal = placed.refusal
     return ExplainedNode(
         placed.name,
@@ -224,11 +225,9 @@ def _describe(placed: Placed, share: float, root: Placed | None) -> ExplainedNod
     )
 
 
-def _meet_shapes(
-    subject: Subject, session: ort.InferenceSession
-) -> tuple[dict[str, Shape], list[str]]:
+def _run_once(subject: Subject, npu: Npu) -> tuple[dict[str, Shape], list[str]]:
     """Run the model, to compile and check its partitions. Returns the shapes seen, and notes."""
-    provider = provider_of(session)
+    session, provider = npu.session, npu.provider
     unknown = [
         name
         for plan in provider.plans
@@ -245,19 +244,18 @@ def _meet_shapes(
         feed = subject.feed(session)
         shapes = {name: array.shape for name, array in feed.items()}
         if unknown := list(dict.fromkeys(unknown)):
-            with subject.progress("Running it on the CPU provider, to learn its shapes"):
-                model, names = subject.graph.measuring(unknown)
-                sizes = subject.on_cpu(model).run(names, feed)
+            with progress.step("Running it on the CPU provider, to learn its shapes"):
+                sizes = Cpu(measuring(subject.graph, unknown)).infer(feed).values()
             shapes |= {x: tuple(s.tolist()) for x, s in zip(unknown, sizes, strict=True)}
         if must_run:
-            with subject.progress("Running it once, to compile and to check it"):
-                session.run(None, feed)
-    except Exception as error:
-        if not (isinstance(error, ORT_ERRORS) or (isinstance(error, InputError) and not is_given)):
+            with progress.step("Running it once, to compile and to check it"):
+                session.run(None, feed)  # Not `infer`: a failure here only makes a note.
+    except KNOWN_ERRORS as error:
+        if is_given and isinstance(error, Error):
             raise
         # Placement is worth having even so.
         return shapes, [
             "The model did not run, so shares are rough and partitions untried; give "
-            f"--inputs that suit it. {' '.join(str(error).split())}"
+            f"--inputs that suit it. {one_line(error)}"
         ]
     return shapes, []

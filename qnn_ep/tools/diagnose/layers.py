@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qnn_ep.ir.tensor import Array
-from qnn_ep.tools.diagnose.placement import Placed, Placement
-from qnn_ep.tools.model.arithmetic import QUANTIZATION, weight_class
+from qnn_ep.tools.diagnose.placement import NodeMap, PlacedNode
+from qnn_ep.tools.model.arithmetic import QUANTIZATION, naming_rank
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
 
 _GLUE = {"Cast", "Convert", "Dequantize", "Quantize", "Reshape", "Transpose"}  # QNN's ops.
@@ -34,12 +34,12 @@ class Piece:
     """The nodes that make one tensor from the tensors of earlier pieces."""
 
     tensor: str
-    aliases: tuple[str, ...]  # What its real values are called; the first is shown.
+    aliases: tuple[str, ...]  # The names of its float forms. The first is shown.
     grid: QuantizationSteps | None
     nodes: tuple[OnnxNode, ...]  # With those that prepare its weights.
     main: OnnxNode
     op: str  # That of `main`, or the one that a spelled-out pattern was fused to.
-    placed: tuple[Placed, ...]  # The same nodes, as the provider saw them.
+    placed: tuple[PlacedNode, ...]  # The same nodes, as the provider saw them.
 
     @property
     def partition(self) -> str | None:
@@ -49,26 +49,26 @@ class Piece:
         return self.grid.real(array) if self.grid else array
 
 
-def cut_into_pieces(graph: OnnxGraph, placement: Placement) -> list[Piece]:
-    """Only at tensors that neither ONNX Runtime nor the provider fuses away."""
+def cut_into_pieces(graph: OnnxGraph, placement: NodeMap) -> list[Piece]:
+    """The cuts are at the tensors that neither ONNX Runtime nor the provider fuses away."""
     tensors = dict.fromkeys(_edges(graph, placement))
     stops = {*tensors, *graph.from_shapes}
     pieces = []
     for tensor in tensors:
         nodes = graph.upstream(tensor, stops)
         live = [node for node in nodes if not graph.static.issuperset(node.outputs)]
-        main = max(reversed(live), key=lambda node: weight_class(node.op))
-        placed = _placed_upstream(placement, tensor, stops)
+        main = max(reversed(live), key=lambda node: naming_rank(node.op))
+        placed = placement.upstream(tensor, stops)
         op = main.op
-        if sum(weight_class(node.op) >= weight_class(op) for node in live) > 1:
+        if sum(naming_rank(node.op) >= naming_rank(op) for node in live) > 1:
             made = {kind for each in placed for kind in placement.qnn_ops[each.node.label]} - _GLUE
             op = made.pop() if len(made) == 1 else op
-        aliases, grid = _meaning(graph, tensor)
+        aliases, grid = _float_forms(graph, tensor)
         pieces.append(Piece(tensor, aliases, grid, tuple(nodes), main, op, placed))
     return pieces
 
 
-def _edges(graph: OnnxGraph, placement: Placement) -> Iterator[str]:
+def _edges(graph: OnnxGraph, placement: NodeMap) -> Iterator[str]:
     inner = {
         name
         for unit in placement.units
@@ -90,17 +90,7 @@ def _edges(graph: OnnxGraph, placement: Placement) -> Iterator[str]:
             yield name
 
 
-def _placed_upstream(placement: Placement, tensor: str, stops: set[str]) -> tuple[Placed, ...]:
-    found = [placement.producers[tensor]]
-    for placed in found:
-        for name in placed.node.reads:
-            source = placement.producers.get(name)
-            if source and name not in stops and source not in found:
-                found.append(source)
-    return tuple(found)
-
-
-def _meaning(graph: OnnxGraph, tensor: str) -> tuple[tuple[str, ...], QuantizationSteps | None]:
+def _float_forms(graph: OnnxGraph, tensor: str) -> tuple[tuple[str, ...], QuantizationSteps | None]:
     maker = graph.producers[tensor]
     quantizers = [maker] if maker.op == "QuantizeLinear" else []
     readers = (node for node in graph.readers[tensor] if node.reads[0] == tensor)
@@ -118,7 +108,8 @@ def steps_of(graph: OnnxGraph, node: OnnxNode) -> QuantizationSteps | None:
         return None
     scale = graph.constant(node.reads[1])
     zero = graph.constant(node.reads[2]) if len(node.reads) > 2 else np.zeros(())
-    attributes = {attribute.name: attribute.i for attribute in node.proto.attribute}
-    if scale is None or zero is None or attributes.get("block_size"):
+    if scale is None or zero is None or node.attributes.get("block_size"):
         return None
-    return QuantizationSteps(scale.astype("f8"), np.asarray(zero, "f8"), attributes.get("axis", 1))
+    return QuantizationSteps(
+        scale.astype("f8"), np.asarray(zero, "f8"), node.attributes.get("axis", 1)
+    )

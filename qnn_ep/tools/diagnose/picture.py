@@ -1,6 +1,6 @@
 """Lays a graph out for the report, as blocks small enough to read and an overview of them.
 
-Graphviz gets numbers and sizes alone, and the page draws the result.
+Graphviz only places boxes, and sees no name from the model. The page draws them.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import networkx
+
 from qnn_ep.compiler.partition.plan import RefusedAt
-from qnn_ep.tools.diagnose.placement import Placed, Placement
+from qnn_ep.tools.diagnose.placement import NodeMap, PlacedNode
 from qnn_ep.tools.model.arithmetic import QUANTIZATION
 
 _LARGEST_BLOCK = 36
@@ -24,7 +26,7 @@ _PER_INCH = 72
 Edge = tuple[str, str]
 
 
-def draw(placement: Placement) -> dict[str, Any] | None:
+def draw(placement: NodeMap) -> dict[str, Any] | None:
     """Boxes are `nN` for the Nth node, and `bN`, `iN` or `oN` for the Nth block."""
     if not importlib.util.find_spec("pygraphviz"):
         return None
@@ -33,9 +35,11 @@ def draw(placement: Placement) -> dict[str, Any] | None:
     block_of = {index: number for number, block in enumerate(blocks) for index in block}
     edges = [(source, index) for index in sources for source in sources[index]]
     links = sorted({(block_of[a], block_of[b]) for a, b in edges if block_of[a] < block_of[b]})
+    # A link is left out where a longer path joins the same blocks, as for a shared mask.
+    direct = networkx.transitive_reduction(networkx.DiGraph(links)).edges
     overview = _lay_out(
         {f"b{number}": _BLOCK for number in range(len(blocks))},
-        [(f"b{a}", f"b{b}") for a, b in _without_shortcuts(links)],
+        [(f"b{a}", f"b{b}") for a, b in sorted(direct, key=lambda link: (link[0], -link[1]))],
     )
     drawn = [
         {
@@ -48,14 +52,14 @@ def draw(placement: Placement) -> dict[str, Any] | None:
     return {"overview": overview, "blocks": drawn}
 
 
-def _is_drawn(placed: Placed) -> bool:
+def _is_drawn(placed: PlacedNode) -> bool:
     """Q and DQ nodes outnumber the rest, and matter only when they are refused themselves."""
     if placed.node.op not in QUANTIZATION:
         return True
     return placed.refusal is not None and placed.refusal.stage is not RefusedAt.FOLLOWS
 
 
-def _sources(placement: Placement) -> dict[int, list[int]]:
+def _sources(placement: NodeMap) -> dict[int, list[int]]:
     """For each node that is drawn, the drawn nodes that it reads."""
     show_all = not any(map(_is_drawn, placement.nodes))
     sources: dict[int, list[int]] = {}
@@ -84,7 +88,7 @@ def _common_scope(names: Iterable[str]) -> str:
         common.append(best)
 
 
-def _split(nodes: Sequence[Placed], sources: Mapping[int, list[int]]) -> list[list[int]]:
+def _split(nodes: Sequence[PlacedNode], sources: Mapping[int, list[int]]) -> list[list[int]]:
     """Runs of nodes, parted where few tensors cross and where the scope or placement changes."""
     order = list(sources)
     position = {index: place for place, index in enumerate(order)}
@@ -109,17 +113,6 @@ def _split(nodes: Sequence[Placed], sources: Mapping[int, list[int]]) -> list[li
         blocks.append(order[start:end])
         start = end
     return [*blocks, order[start:]] if order else []
-
-
-def _without_shortcuts(links: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Drops a link where a longer path joins the same blocks, as for a shared mask."""
-    reached: dict[int, int] = {}  # Each block's descendants, as bits.
-    kept = []
-    for a, b in sorted(links, key=lambda link: (-link[0], link[1])):
-        if not reached.get(a, 0) >> b & 1:
-            kept.append((a, b))
-            reached[a] = reached.get(a, 0) | reached.get(b, 0) | 1 << b
-    return kept[::-1]
 
 
 def _draw_block(

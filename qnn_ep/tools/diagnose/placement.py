@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import heapq
 import re
 from collections import defaultdict
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+import networkx
 import onnxruntime as ort
 
 from qnn_ep.api import provider_of
@@ -14,13 +16,14 @@ from qnn_ep.compiler.partition.plan import Refusal, unoptimized_note
 from qnn_ep.ir import chips
 from qnn_ep.ir.graph import Firing
 from qnn_ep.ir.source import SourceNode, Value
+from qnn_ep.ir.source.slicing import backward_slice
 from qnn_ep.provider.run.placement import where_it_runs
-from qnn_ep.tools.model.arithmetic import weight_class
+from qnn_ep.tools.model.arithmetic import naming_rank
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Placed:
+class PlacedNode:
     """A node as the provider saw it, which is after ONNX Runtime's basic rewrites."""
 
     node: SourceNode
@@ -32,9 +35,20 @@ class Placed:
     def name(self) -> str:
         return self.original.label if self.original else self.node.label
 
+    @property
+    def reads(self) -> Sequence[str]:
+        return self.node.reads
 
-class Placement:
-    """Holds no QNN object. Read it after a run, when dynamic partitions have met their shapes."""
+    @property
+    def outputs(self) -> Sequence[str]:
+        return self.node.outputs
+
+
+class NodeMap:
+    """Every node of a session, with where it runs. It does not keep the session open.
+
+    A dynamic partition is compiled in its first run, so make this after one.
+    """
 
     def __init__(self, session: ort.InferenceSession, graph: OnnxGraph) -> None:
         provider = provider_of(session)
@@ -73,10 +87,14 @@ class Placement:
             for name in dict.fromkeys(node.reads):
                 self.readers[name].append(node)
         self.nodes = self._in_order(
-            [Placed(n, self._original(n), partitions.get(n), refusals.get(n)) for n in nodes]
+            [PlacedNode(n, self._original(n), partitions.get(n), refusals.get(n)) for n in nodes]
         )
         self.by_label = {placed.node.label: placed for placed in self.nodes}
         self.producers = {y: placed for placed in self.nodes for y in placed.node.outputs if y}
+
+    def upstream(self, tensor: str, stops: Container[str]) -> tuple[PlacedNode, ...]:
+        """The nodes that make `tensor` from the `stops` before it, nearest first."""
+        return tuple(backward_slice([self.producers[tensor]], self.producers, stops))
 
     def _original(self, node: SourceNode) -> OnnxNode | None:
         graph = self._graph
@@ -94,30 +112,25 @@ class Placement:
         if last is None:
             return None
         replaced = graph.upstream(kept[0], self.values)
-        return max(replaced, key=lambda n: (n.label == stem, n.op == node.op, weight_class(n.op)))
+        return max(replaced, key=lambda n: (n.label == stem, n.op == node.op, naming_rank(n.op)))
 
-    def _in_order(self, nodes: list[Placed]) -> list[Placed]:
+    def _in_order(self, nodes: list[PlacedNode]) -> list[PlacedNode]:
         """Each after those it reads, and otherwise as in the file, which keeps a block together."""
+        links = networkx.DiGraph()
+        links.add_nodes_from(range(len(nodes)))
         position = {placed.node: index for index, placed in enumerate(nodes)}
-        followers = [
-            {position[r] for y in placed.node.outputs for r in self.readers[y]} for placed in nodes
-        ]
-        waiting = [0] * len(nodes)
-        for index in (index for group in followers for index in group):
-            waiting[index] += 1
+        for node, index in position.items():
+            links.add_edges_from(
+                (index, position[r]) for y in node.outputs for r in self.readers[y]
+            )
 
-        def key(index: int) -> tuple[int, int]:
+        def in_file(index: int) -> tuple[int, int]:
             original = nodes[index].original
             return original.index if original else len(self._graph.nodes), index
 
-        ready = sorted(key(index) for index, count in enumerate(waiting) if not count)
-        ordered = []
-        while ready:
-            ordered.append(heapq.heappop(ready)[1])
-            for index in followers[ordered[-1]]:
-                waiting[index] -= 1
-                if not waiting[index]:
-                    heapq.heappush(ready, key(index))
-        # Sibling subgraphs may use the same names, which can look like a cycle.
-        ordered += [index for index, count in enumerate(waiting) if count]
-        return [nodes[index] for index in ordered]
+        ordered: dict[int, None] = {}
+        # Sibling subgraphs may use the same names, which can look like a cycle. Those go last.
+        with suppress(networkx.NetworkXUnfeasible):
+            for index in networkx.lexicographical_topological_sort(links, in_file):
+                ordered[index] = None
+        return [nodes[index] for index in ordered | dict.fromkeys(links)]

@@ -10,43 +10,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qnn_ep._util.files import atomic_write
+from qnn_ep._util import progress
 from qnn_ep._util.resources import is_arm64
 from qnn_ep._util.text import count
-from qnn_ep.api import provider_of
 from qnn_ep.backend import profile as events
 from qnn_ep.backend.backend import keeping_graphs
 from qnn_ep.backend.executable import Executable, OpRecord
 from qnn_ep.backend.profile import Event
 from qnn_ep.ir import chips
-from qnn_ep.options import parse_options
-from qnn_ep.tools.diagnose.placement import Placement
-from qnn_ep.tools.measure.cycles import Attribution, attribute
-from qnn_ep.tools.measure.subject import FilePath, InputSource, ModelSource, Subject
-from qnn_ep.tools.results import Result, percent, table
+from qnn_ep.options import Trait
+from qnn_ep.tools.diagnose.placement import NodeMap
+from qnn_ep.tools.measure.cycles import Attribution, Estimate, attribute, estimate_of, total_of
+from qnn_ep.tools.measure.subject import ModelSource, Subject
+from qnn_ep.tools.model.files import FilePath, output_file
+from qnn_ep.tools.model.inputs import InputSource
+from qnn_ep.tools.results import Result, heading, percent, table, table_of_first
 
 EMULATOR_WARNING = "These times are the emulator's, and say nothing about a device."
 _NODES_SHOWN, _PARTITIONS_SHOWN = 12, 8
 _SEARCH_SECONDS = 30  # For the shares of the estimate, in all partitions.
-# QNN's numbers for events.
-_EXECUTE, _NODE, _LOWER, _UPPER, _TIME = 400, 404, 2007, 2008, 2019
-_FILLS, _SPILLS = (2011, 2012, 2014), (2013, 2015, 2016)
+_EXECUTE, _NODE = 400, 404  # QNN's numbers for events.
 # What HTP adds to the name of an op.
 _DECORATION = re.compile(r"[: ]OpId_\d+.*$| \((cycles|us)\)$")
 _WITH_ESTIMATES = [chip for chip in chips.CHIPS if chip.has_estimates]
-
-
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    """The compiler's model of the chip. It is no measurement."""
-
-    cycles: int
-    cycles_low: int
-    cycles_high: int
-    microseconds: int | None
-    bytes_read: int
-    bytes_written: int
-    uncosted_ops: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,47 +69,37 @@ class Profile(Result):
     notes: tuple[str, ...]
 
     def _lines(self, everything: bool) -> Iterator[str]:
-        where = f"QNN {self.backend.upper()}" + (f" ({self.soc})" if self.soc else "")
-        yield f"{self.model} on {where}: {count(len(self.partitions), 'partition')}"
+        title = heading(self.model, self.backend, self.soc)
+        yield f"{title}: {count(len(self.partitions), 'partition')}"
         if estimates := {p.name: p.estimate for p in self.partitions if p.estimate}:
             yield ""
             yield "The compiler's estimate, which is not a measurement:"
             yield from _estimate_table(estimates, None if everything else _PARTITIONS_SHOWN)
+        limit = None if everything else _NODES_SHOWN
         if costed := [node for node in self.nodes if node.estimated_cycles is not None]:
             yield ""
-            yield from _costliest(costed, None if everything else _NODES_SHOWN)
+            yield "Where that estimate goes:"
+            cycles = {node: node.estimated_cycles or 0 for node in costed}
+            yield from _node_table(cycles, "Of the estimate", limit)
         if self.nodes:
             total = sum(partition.microseconds or 0 for partition in self.partitions)
-            slowest = sorted(self.nodes, key=lambda node: -node.time)
-            shown = slowest[: None if everything else _NODES_SHOWN]
-            rows = [
-                (percent(n.share), f"{n.time:,}", n.op or "-", n.name, _tally(n.qnn_ops))
-                for n in shown
-            ]
             yield ""
             caveat = f" {EMULATOR_WARNING}" if self.emulated else ""
             yield f"One run took {total / 1000:,.1f} ms.{caveat}"
             unit = "Emulator ticks" if self.emulated else f"Measured {self.unit}"
-            yield from table(("Share", unit, "Op", "Node", "QNN ops"), rows, 2)
-            if len(shown) < len(slowest):
-                yield f"  and {len(slowest) - len(shown):,} more; see --all"
+            yield from _node_table({node: node.time for node in self.nodes}, unit, limit)
         yield from (f"Note: {note}" for note in self.notes)
         if self.files:
             yield f"Wrote {' and '.join(self.files)}"
 
 
-def _costliest(nodes: Sequence[ProfiledNode], limit: int | None) -> Iterator[str]:
-    cycles = {node: node.estimated_cycles or 0 for node in nodes}
-    total = sum(cycles.values()) or 1
-    shown = sorted(nodes, key=lambda node: -cycles[node])[:limit]
+def _node_table(costs: Mapping[ProfiledNode, int], unit: str, limit: int | None) -> Iterator[str]:
+    total = sum(costs.values()) or 1
     rows = [
-        (percent(cycles[n] / total), f"{cycles[n]:,}", n.op or "-", n.name, _tally(n.qnn_ops))
-        for n in shown
+        (percent(costs[n] / total), f"{costs[n]:,}", n.op or "-", n.name, _tally(n.qnn_ops))
+        for n in sorted(costs, key=lambda node: -costs[node])
     ]
-    yield "Where that estimate goes:"
-    yield from table(("Share", "Of the estimate", "Op", "Node", "QNN ops"), rows, 2)
-    if len(shown) < len(nodes):
-        yield f"  and {len(nodes) - len(shown):,} more; see --all"
+    return table_of_first(("Share", unit, "Op", "Node", "QNN ops"), rows, 2, limit)
 
 
 def _tally(ops: Sequence[str]) -> str:
@@ -171,34 +147,32 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     subject.protect([path] if path else [])
     # The file would take the events before we see them.
     changes: dict[str, object] = {"profiling_level": "detailed", "profiling_file_path": None}
-    csv = parse_options({"profiling_file_path": subject.options.get("profiling_file_path", "")})
-    if not is_arm64() and subject.options.keys().isdisjoint(("soc_model", "htp_arch")):
+    if not is_arm64() and subject.options.without(Trait.NAMES_CHIP) == subject.options:
         changes["soc_model"] = _WITH_ESTIMATES[0].number
-    with subject.progress(f"Profiling {subject.name}"), keeping_graphs() as kept:
-        session = subject.open(None, **changes)
-        feed = subject.feed(session)
-        session.run(None, feed)
-    placement = Placement(session, subject.graph)
+    with progress.step(f"Profiling {subject.name}"), keeping_graphs() as kept:
+        npu = subject.open(None, **changes)
+        npu.infer(subject.feed(npu.session))
+    placement = NodeMap(npu.session, subject.graph)
     built = []
-    for fused in provider_of(session).nodes:
+    for fused in npu.provider.nodes:
         graphs = filter(None, (variant.executable for variant in fused.variants))
         each = [(graph, events.take_events(graph)) for graph in graphs]
         # Graphs for other shapes took no part in this run.
-        ran = [pair for pair in each if _total(pair[1], _EXECUTE) is not None] or each[:1]
+        ran = [pair for pair in each if total_of(pair[1], _EXECUTE) is not None] or each[:1]
         for number, (graph, seen) in enumerate(ran, 1):  # Several, if a loop changes its shapes.
             suffix = f".{number}" if len(ran) > 1 else ""
             built.append((fused.partition.name + suffix, graph, seen))
     partitions = [
-        ProfiledPartition(name, len(graph.ops), _estimate(seen), _total(seen, _EXECUTE))
+        ProfiledPartition(name, len(graph.ops), estimate_of(seen), total_of(seen, _EXECUTE))
         for name, graph, seen in built
     ]
     unit = next((e.unit for _, _, seen in built for e in seen if e.type == _NODE), "CYCLES")
-    total = sum(_total(seen, _NODE) or 0 for _, _, seen in built) or 1
-    backend, shares = provider_of(session).connection.backend, {}
-    # The pieces would end up among the model's own graphs.
-    leaves_files = provider_of(session).connection.is_recorded or backend.options.dumps_graphs
+    total = sum(total_of(seen, _NODE) or 0 for _, _, seen in built) or 1
+    backend, shares = npu.provider.connection.backend, {}
+    # Estimating pieces would put them into the recording, or among the dumped graphs.
+    leaves_files = npu.provider.connection.is_recorded or backend.options.dumps_graphs
     estimated = {p.name: p.estimate.cycles for p in partitions if p.estimate}
-    with subject.progress("Estimating pieces, to find each node's share"):
+    with progress.step("Estimating pieces, to find each node's share"):
         for name, graph, _ in built:
             if (cycles := estimated.get(name)) and graph in kept and not leaves_files:
                 seconds = _SEARCH_SECONDS * cycles / sum(estimated.values())
@@ -209,11 +183,11 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     emulated = placement.is_emulated
 
     files = []
-    if csv.profiling_file_path:
-        events.append_csv(csv.profiling_file_path, (e for _, _, seen in built for e in seen))
-        files.append(str(csv.profiling_file_path))
+    if csv := subject.options.profiling_file_path:
+        events.append_csv(csv, (e for _, _, seen in built for e in seen))
+        files.append(str(csv))
     if path:
-        with atomic_write(path) as partial:
+        with output_file(path) as partial:
             partial.write_text(json.dumps(_chrome_trace(partitions, nodes, emulated)), "utf-8")
         files.append(str(path))
     return Profile(
@@ -229,28 +203,8 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     )
 
 
-def _total(seen: Sequence[Event], *kinds: int) -> int | None:
-    values = [event.value for event in seen if event.type in kinds]
-    return sum(values) if values else None
-
-
-def _estimate(seen: Sequence[Event]) -> Estimate | None:
-    cycles = _total(seen, events.ESTIMATED_CYCLES)
-    if cycles is None:
-        return None
-    return Estimate(
-        cycles,
-        _total(seen, _LOWER) or cycles,
-        _total(seen, _UPPER) or cycles,
-        _total(seen, _TIME),
-        _total(seen, *_FILLS) or 0,
-        _total(seen, *_SPILLS) or 0,
-        _total(seen, events.UNCOSTED_OPS) or 0,
-    )
-
-
 def _by_node(
-    placement: Placement,
+    placement: NodeMap,
     partition: str,
     graph: Executable,
     seen: Sequence[Event],
@@ -299,7 +253,7 @@ def _method(shares: Collection[Attribution]) -> Iterator[str]:
 
 
 def _notes(
-    placement: Placement, partitions: Sequence[ProfiledPartition], nodes: Sequence[ProfiledNode]
+    placement: NodeMap, partitions: Sequence[ProfiledPartition], nodes: Sequence[ProfiledNode]
 ) -> Iterator[str]:
     if left := sum(placed.partition is None for placed in placement.nodes):
         yield f"The profile leaves out {count(left, 'node')} on the CPU."

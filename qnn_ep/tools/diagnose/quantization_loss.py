@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
+import onnx_ir
 
 from qnn_ep._util import progress
 from qnn_ep._util.files import check_readable
 from qnn_ep.errors import InputError
-from qnn_ep.ir.source.cpu import ORT_ERRORS
+from qnn_ep.ir.source.cpu import KNOWN_ERRORS
 from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.ir.tensor import FLOAT32, Array
-from qnn_ep.tools.diagnose.experiments import Bench
+from qnn_ep.tools.diagnose.experiments import Experiments
 from qnn_ep.tools.diagnose.layers import Piece, QuantizationSteps, steps_of
+from qnn_ep.tools.measure.accuracy import db_of
+from qnn_ep.tools.measure.runners import Cpu
 from qnn_ep.tools.measure.sensitivity import Rounding, Sensitivity
 from qnn_ep.tools.measure.subject import Subject
-from qnn_ep.tools.measure.trial import timed_run
+from qnn_ep.tools.model.editing import exposing
 from qnn_ep.tools.model.graph import OnnxGraph
 from qnn_ep.tools.model.inputs import fit_inputs, input_specs
 
@@ -41,7 +42,7 @@ class QuantizationLoss:
         return sorted(harmful, key=self.effects.__getitem__)[:_WORST]
 
 
-def quantization_loss(bench: Bench, original: Subject) -> QuantizationLoss:
+def quantization_loss(bench: Experiments, original: Subject) -> QuantizationLoss:
     if not isinstance(original.source, bytes):
         check_readable(original.source, "reference model")
     graph = original.graph
@@ -71,19 +72,17 @@ def quantization_loss(bench: Bench, original: Subject) -> QuantizationLoss:
     return QuantizationLoss(outputs, layers, _effects(bench, graph, twins, floats))
 
 
-def _run(original: Subject, tensors: list[str], bench: Bench) -> dict[str, Array]:
+def _run(original: Subject, tensors: list[str], bench: Experiments) -> dict[str, Array]:
     try:
-        session = original.on_cpu(original.graph.exposing(tensors))
-        feed = fit_inputs(input_specs(session), bench.feed)
-        return feed | timed_run(session, feed)[0]
-    except Exception as error:
-        if not isinstance(error, InputError) and not isinstance(error, ORT_ERRORS):
-            raise
+        cpu = Cpu(exposing(original.graph, tensors))
+        feed = fit_inputs(input_specs(cpu.session), bench.feed)
+        return feed | cpu.infer(feed)
+    except KNOWN_ERRORS as error:
         raise InputError(f"cannot run the reference '{original.name}': {error}") from None
 
 
 def _effects(
-    bench: Bench, original: OnnxGraph, twins: Mapping[Piece, str], floats: Mapping[str, Array]
+    bench: Experiments, original: OnnxGraph, twins: Mapping[Piece, str], floats: Mapping[str, Array]
 ) -> dict[Piece, float]:
     """The float model's outputs, in dB, if just one layer's result and weights are rounded."""
     rounded = {
@@ -96,7 +95,8 @@ def _effects(
         if bench.exact[piece.tensor].dtype.kind in "iu"
     }
     weights = {piece: dict(_rounded_weights(bench.graph, piece, original)) for piece in rounded}
-    inputs = {x.name: floats[x.name] for x in original.model.graph.input if x.name in floats}
+    names = (str(x.name) for x in original.model.graph.inputs)
+    inputs = {name: floats[name] for name in names if name in floats}
     changed = (name for each in weights.values() for name in each)
     sensitivity, effects = Sensitivity(original, rounded.values(), changed, [inputs]), {}
     for number, (piece, name) in enumerate(rounded.items(), 1):
@@ -104,10 +104,8 @@ def _effects(
         assert piece.grid
         limits, zero = np.iinfo(bench.exact[piece.tensor].dtype), piece.grid.zero_point.item()
         rounding = Rounding(piece.grid.scale.item(), limits.min - zero, limits.max - zero)
-        noise = sensitivity.noise(
-            {name: rounding}, {x: read() for x, read in weights[piece].items()}
-        )
-        effects[piece] = -10 * math.log10(noise) if noise else math.inf
+        constants = {x: read() for x, read in weights[piece].items()}
+        effects[piece] = db_of([sensitivity.noise({name: rounding, **constants})])
     return effects
 
 
@@ -116,19 +114,11 @@ def _rounded_weights(
 ) -> Iterator[tuple[str, Callable[[], Array]]]:
     """Those that ONNX Runtime's quantizer has named after a constant of the float model."""
     for node in piece.nodes:
-        stored, grid = (
-            graph.initializers.get(node.reads[0] if node.reads else ""),
-            steps_of(graph, node),
-        )
-        twin = stored and original.initializers.get(stored.name.removesuffix("_quantized"))
-        if (
-            stored
-            and twin
-            and grid
-            and twin.dims == stored.dims
-            and twin.data_type == TensorProto.FLOAT
-        ):
-            yield twin.name, partial(_real_values, graph, stored.name, grid)
+        if (grid := steps_of(graph, node)) and (stored := node.reads[0]) in graph.initializers:
+            twin = original.initializers.get(name := stored.removesuffix("_quantized"))
+            is_float = twin is not None and twin.dtype == onnx_ir.DataType.FLOAT
+            if is_float and original.initializers[name].shape == graph.initializers[stored].shape:
+                yield name, partial(_real_values, graph, stored, grid)
 
 
 def _real_values(graph: OnnxGraph, name: str, grid: QuantizationSteps) -> Array:

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from qnn_ep import _native
-from qnn_ep._util.files import atomic_write, check_writable
-from qnn_ep.errors import BackendError
-from qnn_ep.ir.source.cpu import ORT_ERRORS
+from qnn_ep._util import progress
+from qnn_ep._util.files import check_writable
+from qnn_ep.ir.source.cpu import RUN_FAILURES
 from qnn_ep.tools.diagnose.compare import Comparison, compare_subject
 from qnn_ep.tools.diagnose.experiments import NotComparable
 from qnn_ep.tools.diagnose.explain import Explanation, explain_subject
 from qnn_ep.tools.diagnose.picture import draw
 from qnn_ep.tools.diagnose.profile import Profile, profile_subject
-from qnn_ep.tools.measure.subject import FilePath, InputSource, ModelSource, Subject
-from qnn_ep.tools.results import Result
-from qnn_ep.tools.templates import template
+from qnn_ep.tools.measure.subject import ModelSource, Subject
+from qnn_ep.tools.model.files import FilePath
+from qnn_ep.tools.model.inputs import InputSource
+from qnn_ep.tools.results import Result, one_line, plain, write_page
 
 T = TypeVar("T")
+_NO_RESULT: tuple[type[Exception], ...] = (NotComparable, *RUN_FAILURES)
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,39 +67,18 @@ def report_subject(subject: Subject, out: FilePath, reference: ModelSource | Non
     def attempt(what: str, make: Callable[[], T]) -> T | None:
         try:
             return make()
-        except Exception as error:
-            if not isinstance(error, BackendError | NotComparable) and not isinstance(
-                error, ORT_ERRORS
-            ):
-                raise
-            notes.append(f"There is no {what}: {' '.join(str(error).split())}")
+        except _NO_RESULT as error:
+            notes.append(f"There is no {what}: {one_line(error)}")
             return None
 
-    with atomic_write(path) as partial:
-        explanation, placement = explain_subject(subject)
-        comparison = attempt("comparison", lambda: compare_subject(subject, reference))
-        profile = attempt("profile", lambda: profile_subject(subject))
-        with subject.progress("Drawing the graph"):
-            picture = draw(placement)
-        if picture is None:
-            notes.append("There is no picture of the graph, because pygraphviz is not installed.")
-        result = Report(explanation, comparison, profile, (str(path),), tuple(notes))
-        partial.write_text(_render(result, picture), "utf-8", "backslashreplace")
+    explanation, placement = explain_subject(subject)
+    comparison = attempt("comparison", lambda: compare_subject(subject, reference))
+    profile = attempt("profile", lambda: profile_subject(subject))
+    with progress.step("Drawing the graph"):
+        picture = draw(placement)
+    if picture is None:
+        notes.append("There is no picture of the graph, because pygraphviz is not installed.")
+    result = Report(explanation, comparison, profile, (str(path),), tuple(notes))
+    data = plain(result.as_dict() | {"picture": picture, "files": ()}, digits=7)
+    write_page(path, "report.html.jinja", title=explanation.model, data=data)
     return result
-
-
-def _render(result: Report, picture: Mapping[str, Any] | None) -> str:
-    data = _finite(result.as_dict() | {"picture": picture, "files": ()})
-    page = template("report.html.jinja")
-    return page.render(title=result.explanation.model, version=_native.VERSION, data=data)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity, and a page needs few digits."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    if isinstance(value, float):
-        return float(f"{value:.7g}") if math.isfinite(value) else str(value)
-    return value

@@ -11,7 +11,9 @@ import numpy as np
 from qnn_ep._util.text import count
 from qnn_ep.compiler.optimize.low_bit import MANY_WEIGHTS
 from qnn_ep.ir.source import PACKED, SourceNode
-from qnn_ep.tools.diagnose.placement import Placement
+from qnn_ep.ir.source.kinds import PRODUCTS
+from qnn_ep.ir.source.slicing import backward_slice
+from qnn_ep.tools.diagnose.placement import NodeMap
 from qnn_ep.tools.model.arithmetic import MOVEMENT, QUANTIZATION
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
 from qnn_ep.tools.results import quoted
@@ -20,7 +22,6 @@ _LEAST_MASK = 1000.0  # No score is this far below zero unless it has been maske
 _COARSE_SCORES = 0.1  # A step that moves a Softmax's results by a tenth.
 _LOOK_BACK = 40  # Nodes to search for a mask's constant.
 _MANY_PARTITIONS = 4
-_PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +31,12 @@ class Trap:
     nodes: tuple[str, ...]
 
 
-def find_traps(graph: OnnxGraph, placement: Placement) -> list[Trap]:
+def find_traps(graph: OnnxGraph, placement: NodeMap) -> list[Trap]:
     checks = (_mask_in_range, _quantized_in_float, _expanded_weights, _many_partitions)
     return [trap for check in checks for trap in check(graph, placement)]
 
 
-def _mask_in_range(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
+def _mask_in_range(graph: OnnxGraph, placement: NodeMap) -> Iterator[Trap]:
     found = []
     for node in graph.nodes:
         if node.op == "QuantizeLinear" and (scale_and_low := _range_of(graph, node)):
@@ -78,22 +79,15 @@ def _feeds_softmax(graph: OnnxGraph, node: OnnxNode) -> bool:
 
 
 def _mask_constant(graph: OnnxGraph, node: OnnxNode) -> str:
-    pending = [node]
-    for each in pending:
+    for each in backward_slice([node], graph.producers)[:_LOOK_BACK]:
         for name in each.reads[:1] if each.op in QUANTIZATION else each.reads:
-            value, source = graph.constant(name), graph.producers.get(name)
-            if (
-                value is not None
-                and value.dtype.kind == "f"
-                and value.min(initial=0) < -_LEAST_MASK
-            ):
+            value = graph.constant(name)
+            if value is not None and value.dtype.kind == "f" and (value < -_LEAST_MASK).any():
                 return f" ('{name}', {value.min():.3g})"
-            if source and source not in pending and len(pending) < _LOOK_BACK:
-                pending.append(source)
     return ""
 
 
-def _quantized_in_float(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
+def _quantized_in_float(graph: OnnxGraph, placement: NodeMap) -> Iterator[Trap]:
     def is_in_float(node: SourceNode) -> bool:
         readers = [reader for y in node.outputs for reader in placement.readers[y]]
         source = placement.producers.get(node.inputs[0]) if node.inputs else None
@@ -115,11 +109,11 @@ def _quantized_in_float(graph: OnnxGraph, placement: Placement) -> Iterator[Trap
         )
 
 
-def _expanded_weights(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
+def _expanded_weights(graph: OnnxGraph, placement: NodeMap) -> Iterator[Trap]:
     def low_bit_count(node: SourceNode) -> int:
         if node.op == "MatMulNBits":
             return int(node.attributes["K"] * node.attributes["N"])
-        source = placement.producers.get(node.inputs[1]) if node.op in _PRODUCTS else None
+        source = placement.producers.get(node.inputs[1]) if node.op in PRODUCTS else None
         if source is None or source.node.op != "DequantizeLinear":
             return 0
         stored = placement.values[source.node.inputs[0]]
@@ -140,7 +134,7 @@ def _expanded_weights(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
         )
 
 
-def _many_partitions(graph: OnnxGraph, placement: Placement) -> Iterator[Trap]:
+def _many_partitions(graph: OnnxGraph, placement: NodeMap) -> Iterator[Trap]:
     partitions = {placed.partition for placed in placement.nodes} - {None}
     if len(partitions) >= _MANY_PARTITIONS:
         yield Trap(

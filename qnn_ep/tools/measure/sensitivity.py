@@ -1,20 +1,23 @@
-"""What rounding one tensor does to the outputs of a float model, with all else left exact."""
+"""What changing one tensor does to a model's outputs, with all else left exact."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir
+from onnx_ir.tape import Tape
 
-from qnn_ep.ir.sqnr import sqnr
-from qnn_ep.ir.tensor import Array
+from qnn_ep.ir.tensor import FLOAT32, Array, DType
+from qnn_ep.tools.measure.accuracy import noise_of, worst_float_db
+from qnn_ep.tools.measure.runners import Cpu
+from qnn_ep.tools.model.editing import OURS, cloned, declare, forget_shapes, serialized
 from qnn_ep.tools.model.graph import OnnxGraph
+from qnn_ep.tools.model.inputs import Feed
 
-_OURS = "qnn_ep.sensitivity/"
-_MOST_NOISE = 1e3  # For a result that is not finite, or has another shape.
+_LEAST_DB = -30.0  # For a result that is not finite, or has another shape.
 
 
 class Rounding(NamedTuple):
@@ -35,89 +38,117 @@ class Rounding(NamedTuple):
         )
 
 
-def judged_outputs(outputs: Mapping[str, Array]) -> list[str]:
-    """Indices and flags count only in a model that has no other outputs."""
-    numbers = [name for name, y in outputs.items() if y.dtype.kind in "biuf"]
-    return [name for name in numbers if outputs[name].dtype.kind == "f"] or numbers
+# By tensor: how to round it, or the array to take its place.
+Changes: TypeAlias = Mapping[str, Rounding | Array]
 
 
-def worst_sqnr(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> float:
-    return min(sqnr(expected[name], actual[name]) for name in judged_outputs(expected))
+class Disturbed(Cpu):
+    """One session on the CPU provider, in which each run can change other tensors.
+
+    Those in `rounded` can be rounded. Those in `replaced`, which has their types, can be replaced.
+    """
+
+    def __init__(
+        self, graph: OnnxGraph, rounded: Iterable[str], replaced: Mapping[str, DType]
+    ) -> None:
+        self._computed = graph.producers.keys()
+        model, values = cloned(graph)
+        model.ir_version = max(model.ir_version, 4)  # From then on, an input can have a default.
+        forget_shapes(model)
+        for name in filter(self._computed.__contains__, dict.fromkeys(rounded)):
+            _add_switch(model.graph, values[name], FLOAT32, _rounded)
+        for name, dtype in replaced.items():
+            if name in self._computed:
+                _add_switch(model.graph, values[name], dtype, _replaced)
+            elif not values[name].is_graph_input():
+                weights = values[name]
+                weights.dtype = graph.initializers[name].dtype
+                weights.shape = onnx_ir.Shape(graph.initializers[name].shape.numpy())
+                model.graph.inputs.append(weights)
+        super().__init__(serialized(model, graph))
+
+    def infer(self, feed: Mapping[str, Array], changes: Changes | None = None) -> Feed:
+        fed = dict(feed)
+        for name, change in (changes or {}).items():
+            if name not in self._computed:
+                fed[name] = change(fed[name]) if isinstance(change, Rounding) else change
+                continue
+            fed[f"{OURS}if/{name}"] = np.array(True)
+            if isinstance(change, Rounding):
+                fed |= {
+                    f"{OURS}{k}/{name}": np.array(x, FLOAT32) for k, x in change._asdict().items()
+                }
+            else:
+                fed[f"{OURS}replacement/{name}"] = change
+        return super().infer(fed)
+
+
+# Adds an input that need not be fed, given its role and its type.
+_AddInput: TypeAlias = Callable[[str, DType], onnx_ir.Value]
+_Change: TypeAlias = Callable[[Tape, onnx_ir.Value, DType, _AddInput], onnx_ir.Value]
+
+
+def _rounded(tape: Tape, x: onnx_ir.Value, dtype: DType, add_input: _AddInput) -> onnx_ir.Value:
+    step, least, most = (add_input(role, dtype) for role in Rounding._fields)
+    steps = tape.op("Round", [tape.op("Div", [x, step])])
+    return tape.op("Mul", [tape.op("Min", [tape.op("Max", [steps, least]), most]), step])
+
+
+def _replaced(tape: Tape, x: onnx_ir.Value, dtype: DType, add_input: _AddInput) -> onnx_ir.Value:
+    replacement = add_input("replacement", dtype)
+    replacement.shape = None
+    return tape.op("Identity", [replacement])
+
+
+def _add_switch(graph: onnx_ir.Graph, exact: onnx_ir.Value, dtype: DType, change: _Change) -> None:
+    """Puts an If after a tensor. Unlike Where, it takes every element type in every opset."""
+    name, kind = exact.name, onnx_ir.TensorType(onnx_ir.DataType.from_numpy(dtype))
+
+    def add_input(role: str, dtype: DType) -> onnx_ir.Value:
+        default = np.zeros((), dtype)
+        value = onnx_ir.Value(name=f"{OURS}{role}/{name}", const_value=onnx_ir.tensor(default))
+        declare(value, default)
+        graph.inputs.append(value)
+        graph.register_initializer(value)
+        return value
+
+    def branch(role: str, build: Callable[[Tape], onnx_ir.Value]) -> onnx_ir.Graph:
+        result = build(tape := Tape())
+        result.type = kind
+        for number, node in enumerate(tape.nodes):  # No name may repeat one of the outer graph.
+            node.outputs[0].name = f"{OURS}{role}{number}/{name}"
+        return onnx_ir.Graph([], [result], nodes=tape.nodes, name=role)
+
+    chosen = onnx_ir.Value(name=name, type=exact.type, shape=exact.shape)
+    exact.replace_all_uses_with(chosen, replace_graph_outputs=True)
+    exact.name, exact.shape = f"{OURS}exact/{name}", None
+    branches = {
+        "then_branch": branch("then", lambda tape: change(tape, exact, dtype, add_input)),
+        "else_branch": branch("else", lambda tape: tape.op("Identity", [exact])),
+    }
+    flag = add_input("if", np.dtype(bool))
+    graph.append(onnx_ir.node("If", [flag], branches, outputs=[chosen], name=f"{OURS}if/{name}"))
 
 
 class Sensitivity:
-    """One session, in which any of the float32 `tensors` and `constants` can be changed."""
+    """Measures how much rounding the float32 `tensors`, or replacing the `constants`, harms."""
 
     def __init__(
         self,
         graph: OnnxGraph,
         tensors: Iterable[str],
         constants: Iterable[str],
-        samples: Sequence[Mapping[str, Array]],
+        samples: Sequence[Feed],
     ) -> None:
-        self._samples, self._inputs = samples, set(samples[0])
-        self._session = graph.on_cpu(_with_roundings(graph, tensors, constants))
-        self._exact = [self._run(feed) for feed in samples]
+        self._model = Disturbed(graph, tensors, dict.fromkeys(constants, FLOAT32))
+        self._samples = [(feed, self._model.infer(feed)) for feed in samples]
 
-    def _run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
-        results = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
-        return {info.name: y for info, y in results if isinstance(y, np.ndarray)}
-
-    def noise(self, roundings: Mapping[str, Rounding], constants: Mapping[str, Array]) -> float:
-        """The error's energy over the signal's, in the worst output. Noises add up."""
-        total = 0.0
-        for sample, exact in zip(self._samples, self._exact, strict=True):
-            feed = {**sample, **{name: np.asarray(x, np.float32) for name, x in constants.items()}}
-            for name, rounding in roundings.items():
-                if name in self._inputs:
-                    feed[name] = rounding(feed[name])
-                else:
-                    feed[f"{_OURS}if/{name}"] = np.array(True)
-                    for field, number in rounding._asdict().items():
-                        feed[f"{_OURS}{field}/{name}"] = np.array(number, np.float32)
-            decibels = max(worst_sqnr(exact, self._run(feed)), -10 * np.log10(_MOST_NOISE))
-            total += 10 ** (-decibels / 10)
-        return total / len(self._samples)
-
-
-def _with_roundings(graph: OnnxGraph, tensors: Iterable[str], constants: Iterable[str]) -> bytes:
-    """An initializer that is also an input can be fed, and need not be."""
-    model = onnx.ModelProto()
-    model.CopyFrom(graph.model)
-    model.ir_version = max(model.ir_version, 4)
-    proto, declared = model.graph, {x.name for x in model.graph.input}
-    del proto.value_info[:]
-
-    def optional_input(name: str, default: Array) -> str:
-        proto.initializer.append(numpy_helper.from_array(default, name))
-        proto.input.append(helper.make_tensor_value_info(name, proto.initializer[-1].data_type, ()))
-        return name
-
-    def branch(*nodes: onnx.NodeProto) -> onnx.GraphProto:
-        result = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
-        return helper.make_graph(nodes, "branch", [], [result])
-
-    for name in dict.fromkeys(name for name in constants if name not in declared):
-        shape = graph.initializers[name].dims
-        proto.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
-    for name in dict.fromkeys(name for name in tensors if name in graph.producers):
-        exact, *inner = (f"{_OURS}{place}/{name}" for place in range(7))
-        outputs = proto.node[graph.producers[name].index].output
-        outputs[list(outputs).index(name)] = exact
-        step, least, most = (
-            optional_input(f"{_OURS}{field}/{name}", np.array(1, np.float32))
-            for field in Rounding._fields
+    def noise(self, changes: Changes) -> float:
+        """In the worst output, as the mean over the samples."""
+        cast = {
+            n: x if isinstance(x, Rounding) else np.asarray(x, FLOAT32) for n, x in changes.items()
+        }
+        found = (
+            worst_float_db(exact, self._model.infer(feed, cast)) for feed, exact in self._samples
         )
-        rounding = branch(
-            helper.make_node("Div", [exact, step], [inner[0]]),
-            helper.make_node("Round", [inner[0]], [inner[1]]),
-            helper.make_node("Max", [inner[1], least], [inner[2]]),
-            helper.make_node("Min", [inner[2], most], [inner[3]]),
-            helper.make_node("Mul", [inner[3], step], [inner[4]]),
-        )
-        same = branch(helper.make_node("Identity", [exact], [inner[5]]))
-        flag = optional_input(f"{_OURS}if/{name}", np.array(False))
-        proto.node.append(
-            helper.make_node("If", [flag], [name], then_branch=rounding, else_branch=same)
-        )
-    return bytes(model.SerializeToString())
+        return fmean(noise_of(max(each, _LEAST_DB)) for each in found)

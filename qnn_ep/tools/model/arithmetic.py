@@ -20,8 +20,8 @@ _MATRIX_PRODUCTS = ("Gemm", "QGemm", "FusedGemm")
 _RECURRENT = ("GRU", "LSTM", "RNN")
 
 
-def weight_class(op: str) -> int:
-    """Which of several nodes that run as one it is named after: the highest."""
+def naming_rank(op: str) -> int:
+    """A layer of several nodes is named after the one whose op has the highest rank."""
     if op in _CONVOLUTIONS or op in _MATRIX_PRODUCTS or op == "ConvTranspose" or "MatMul" in op:
         return 3
     return 0 if op in (*QUANTIZATION, "Constant") else 1 if op in MOVEMENT else 2

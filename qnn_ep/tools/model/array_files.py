@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import zipfile
 from collections.abc import Mapping
@@ -10,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from qnn_ep._util.files import atomic_write, check_readable
+from qnn_ep._util.files import Sources, check_readable
 from qnn_ep.errors import InputError
 from qnn_ep.ir.tensor import Array
+from qnn_ep.tools.model.files import FilePath, output_file
 
 
-def load_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
+def load_arrays(path: FilePath) -> dict[str, Array]:
     """Read a .npz, a .npy, a .pb or an ONNX test-data folder. Nameless arrays get `arr_N`."""
     path = Path(path).expanduser()
     if path.is_dir():
@@ -56,9 +56,9 @@ def _load_tensor(path: Path, index: int) -> tuple[str, Array]:
         raise InputError(f"'{path}' is not an ONNX tensor: {error}") from None
 
 
-def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+def save_arrays(path: Path, arrays: Mapping[str, Array], sources: Sources = ()) -> None:
     # Not `np.savez`, whose own keywords an array's name could be.
-    with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with output_file(path, sources) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == object else array)

@@ -1,17 +1,37 @@
-"""The files that a model and its inputs consist of, which no command may write over."""
+"""The files that a model and its inputs consist of, and the files that the tools write."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from qnn_ep._util.files import Sources, atomic_write
+from qnn_ep._util.scratch import on_termination
 from qnn_ep.ir.source.messages import data_locations
-from qnn_ep.options import PATH, parse_value
+from qnn_ep.options import Options, Trait
 
 if TYPE_CHECKING:
     import onnx
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+
+class EditedModel(NamedTuple):
+    """A serialized model that still uses the external data of the one that it was made from."""
+
+    content: bytes
+    folder: Path | None
+
+
+@contextmanager
+def output_file(path: Path, sources: Sources = ()) -> Iterator[Path]:
+    """As `atomic_write`, and a signal that ends the process leaves no part of the file."""
+    with ExitStack() as outermost, atomic_write(path, sources) as partial:
+        outermost.enter_context(on_termination(partial.unlink))
+        yield partial
 
 
 def files_read(*sources: object) -> Iterator[Path]:
@@ -22,11 +42,9 @@ def files_read(*sources: object) -> Iterator[Path]:
             yield from path.glob("**/input_*.pb") if path.is_dir() else (path, *_companions(path))
 
 
-def files_written_by(options: Mapping[str, object]) -> list[Path]:
-    """By these provider options. The recorder itself refuses a folder that has foreign files."""
-    given = {key.strip().lower(): value for key, value in options.items()}
-    csv = parse_value("profiling_file_path", given.get("profiling_file_path"), PATH)
-    return [csv] if csv else []
+def files_written_by(options: Options) -> Iterable[Path]:
+    """Not their folders: the recorder itself refuses one that has foreign files."""
+    return filter(None, options.having(Trait.WRITES_FILE).values())
 
 
 def _companions(path: Path) -> Iterator[Path]:
@@ -42,9 +60,8 @@ def _companions(path: Path) -> Iterator[Path]:
     names = {entry.value for entry in data_locations(model)}
     for node in (node for node in model.graph.node if node.op_type == "EPContext"):
         attributes = {attribute.name: attribute for attribute in node.attribute}
-        if {"embed_mode", "ep_cache_context"} <= attributes.keys() and not attributes[
-            "embed_mode"
-        ].i:
+        is_beside = "embed_mode" in attributes and not attributes["embed_mode"].i
+        if is_beside and "ep_cache_context" in attributes:
             names.add(os.fsdecode(attributes["ep_cache_context"].s))
     yield from (folder / name for folder in (path.parent, path.resolve().parent) for name in names)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import onnxruntime as ort
 
 from qnn_ep._util.files import check_readable
 from qnn_ep._util.text import did_you_mean
@@ -16,6 +18,12 @@ from qnn_ep.errors import InputError
 from qnn_ep.ir.source import DTYPES
 from qnn_ep.ir.source.messages import data_locations
 from qnn_ep.ir.tensor import Array, DType
+from qnn_ep.options import Options
+from qnn_ep.tools.model.array_files import load_arrays
+from qnn_ep.tools.model.files import FilePath
+
+Feed: TypeAlias = dict[str, Array]
+InputSource: TypeAlias = Mapping[str, Any] | FilePath | None
 
 _ORT_TYPE_NAMES = {"float": "float32", "double": "float64"}
 # Keys that say only which input an array is for, by position.
@@ -27,6 +35,10 @@ class InputSpec:
     name: str
     dtype: DType
     shape: tuple[int | str, ...]  # A string is a symbol, and may be empty.
+
+    @property
+    def symbols(self) -> list[str]:
+        return [size for size in self.shape if isinstance(size, str)]
 
 
 def input_specs(session: Any) -> list[InputSpec]:
@@ -70,27 +82,39 @@ def read_outline(model: Path | bytes) -> tuple[list[InputSpec], bool]:
     return specs, any(data_locations(proto))
 
 
-def sizes_option(
-    model: Path | bytes,
-    arrays: Mapping[str, Any] | None,
-    dims: Mapping[str, int],
-    options: Mapping[str, object],
-) -> dict[str, object]:
-    """The provider option that has a dynamic model planned for these sizes, and not for a guess."""
-    if (arrays is None and not dims) or options.get("precompile_shapes"):
-        return {}
+def settings_for(
+    dims: Mapping[str, int] | None = None, config: Mapping[str, object] | None = None
+) -> ort.SessionOptions:
+    """With these dimensions fixed, and no log: failures are raised, and need not be printed."""
+    settings = ort.SessionOptions()
+    settings.log_severity_level = 4
+    for name, size in (dims or {}).items():
+        settings.add_free_dimension_override_by_name(name, size)
+    for key, value in (config or {}).items():
+        settings.add_session_config_entry(key, str(value))
+    return settings
+
+
+def given_arrays(inputs: InputSource) -> Mapping[str, Any] | None:
+    return load_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
+
+
+def planned_for(
+    model: Path | bytes, arrays: Mapping[str, Any] | None, dims: Mapping[str, int], options: Options
+) -> Options:
+    """The options with which a dynamic model is planned for these sizes, and not for a guess."""
+    if (arrays is None and not dims) or options.precompile_shapes:
+        return options
     try:
         specs = read_outline(model)[0]
         feed = draw_inputs(specs, dims) if arrays is None else fit_inputs(specs, arrays)
     except InputError:  # Opening the model, or feeding it, says what is wrong.
-        return {}
-    open_inputs = (spec for spec in specs if any(isinstance(size, str) for size in spec.shape))
-    shapes = {spec.name: feed[spec.name].shape for spec in open_inputs}
-    can_be_named = not any(re.search(r"[,;]|^\s|\s$", name) for name in shapes)
-    return {"precompile_shapes": [shapes]} if shapes and can_be_named else {}
+        return options
+    shapes = {spec.name: feed[spec.name].shape for spec in specs if spec.symbols}
+    return replace(options, precompile_shapes=(shapes,)) if shapes else options
 
 
-def fit_inputs(specs: Sequence[InputSpec], arrays: Mapping[str, Any]) -> dict[str, Array]:
+def fit_inputs(specs: Sequence[InputSpec], arrays: Mapping[str, Any]) -> Feed:
     """Match arrays to inputs by name or position, and cast them where that is harmless."""
     names = [spec.name for spec in specs]
     by_name = {}
@@ -128,13 +152,13 @@ def _fit(spec: InputSpec, array: Array) -> Array:
 
 def draw_inputs(
     specs: Sequence[InputSpec], dims: Mapping[str, int] | None = None, seed: int = 0
-) -> dict[str, Array]:
+) -> Feed:
     """Seeded inputs. A symbolic size that `dims` does not give is 1.
 
     Integers are 0 or 1, which any index, mask or token id can be.
     """
     dims = dims or {}
-    symbols = {size for spec in specs for size in spec.shape if isinstance(size, str) and size}
+    symbols = {symbol for spec in specs for symbol in spec.symbols if symbol}
     for name in dims.keys() - symbols:
         raise InputError(
             f"the model's inputs have no dimension '{name}'{did_you_mean(name, symbols)}"

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from qnn_ep.errors import InputError
-from qnn_ep.tools.measure.subject import Feed, FilePath
 from qnn_ep.tools.model.array_files import load_arrays
-from qnn_ep.tools.model.inputs import InputSpec, fit_inputs
+from qnn_ep.tools.model.files import FilePath
+from qnn_ep.tools.model.inputs import Feed, InputSpec, fit_inputs
 
 SampleSource: TypeAlias = FilePath | Iterable[Mapping[str, Any]]
 MOST_SAMPLES = 256

@@ -1,6 +1,7 @@
 """Finds the fastest QDQ form of a float model that keeps its accuracy on the NPU.
 
-    samples > prepare > statistics > smoothing > sensitivity > choice > qdq > judge
+The steps: read the samples, prepare the model, gather statistics, smooth outliers, measure each
+tensor's noise, choose precisions, write them as QDQ, and judge the result on the backend.
 
 `quantize.py` runs these, and `search.py` repeats the last three. The method is in
 docs/quantization.md.

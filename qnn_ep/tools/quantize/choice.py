@@ -6,20 +6,20 @@ proposals.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
 import networkx
 
 from qnn_ep.ir.chips import Chip
+from qnn_ep.tools.measure.accuracy import db_of
 from qnn_ep.tools.quantize.network import Activation, Layer, Network
 from qnn_ep.tools.quantize.noises import Noises
 
-# For one cycle, with 8-bit operands.
+# How many of each the NPU handles in one cycle, with 8-bit operands.
 _WEIGHT_BYTES, _MULTIPLICATIONS, _ELEMENTS, _CONVERTED_ELEMENTS = 30, 16384, 96, 48
 _OP_CYCLES = 1000
-_FLOAT_CONVERSION = 4  # Times one between two widths.
+_FLOAT_CONVERSION = 4  # Converting to float costs this many conversions between 8 and 16 bits.
 _PRICES = 3.0, 16.0  # The bounds on cycles for a unit of noise, as powers of ten.
 _BISECTIONS = 12
 
@@ -32,30 +32,30 @@ class Precision(NamedTuple):
 
 
 FLOAT = Precision(None)
-Plan: TypeAlias = Mapping[Layer, Precision]
+Precisions: TypeAlias = Mapping[Layer, Precision]
 
 
-def uniform(network: Network, noises: Noises, bits: int) -> Plan:
+def uniform(network: Network, noises: Noises, bits: int) -> Precisions:
     plan = {x: Precision(bits, 8 if x.weights else None) for x in network.layers}
     return plan | dict.fromkeys(_unquantizable(network, noises), FLOAT)
 
 
 def _unquantizable(network: Network, noises: Noises) -> list[Layer]:
-    """Those that meet a tensor with no range."""
+    """The layers that read or write a tensor for which calibration found no range."""
     unbounded = (each for each in network.activations if each not in noises.activations)
     found = [layer for each in unbounded for layer in each.layers]
     return found + [x for x in network.layers if x.constants and x not in noises.constants]
 
 
-def bits_of(activation: Activation, plan: Plan) -> int | None:
-    """The coarsest that it is rounded to, for any reader."""
+def bits_of(activation: Activation, plan: Precisions) -> int | None:
+    """The fewest bits that any of its layers rounds it to."""
     return min(filter(None, (plan[layer].activations for layer in activation.layers)), default=None)
 
 
-def predicted_db(plan: Plan, noises: Noises) -> float:
+def predicted_db(plan: Precisions, noises: Noises) -> float:
     total = sum(by_bits.get(bits_of(x, plan) or 0, 0) for x, by_bits in noises.activations.items())
     total += sum(_own_noise(layer, precision, noises) for layer, precision in plan.items())
-    return -10 * math.log10(max(total, 1e-15))
+    return db_of([max(total, 1e-15)])
 
 
 def _own_noise(layer: Layer, precision: Precision, noises: Noises) -> float:
@@ -84,7 +84,7 @@ class Chooser:
         self._network, self._noises, self._chip = network, noises, chip
         self._unquantizable = set(_unquantizable(network, noises))
 
-    def plan(self, least_db: float, widths: Collection[int]) -> Plan:
+    def plan(self, least_db: float, widths: Collection[int]) -> Precisions:
         """The cheapest that is predicted to reach `least_db`, or else the most accurate."""
         low, high = _PRICES
         best = self._at_price(10**high, widths)
@@ -96,7 +96,7 @@ class Chooser:
                 low = middle
         return best
 
-    def _at_price(self, price: float, widths: Collection[int]) -> Plan:
+    def _at_price(self, price: float, widths: Collection[int]) -> Precisions:
         """The least of cycles plus `price` times noise."""
 
         def cost(layer: Layer, precision: Precision) -> float:
@@ -129,7 +129,7 @@ class Chooser:
         return plan
 
     def _wide_layers(self, extra: Mapping[Layer, float], price: float) -> set[Layer]:
-        """Exactly, as a minimum cut. `extra` is what a layer itself costs more in 16 bits."""
+        """Those to give 16 bits, found as a minimum cut. `extra` is what that adds to each."""
         flow = networkx.DiGraph()
         flow.add_nodes_from(("wide", "narrow"))
         for layer, cost in extra.items():

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+import onnx_ir
 
 from qnn_ep.compiler.fusions.masks import CARRIERS
-from qnn_ep.tools.measure.subject import Feed
-from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
+from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode, array_of
+from qnn_ep.tools.model.inputs import Feed
 from qnn_ep.tools.quantize.prepare import runs
 
 _MASKED = -1000.0  # From here down, a constant only says that a key does not count.
@@ -31,32 +31,35 @@ def soften_masks(graph: OnnxGraph, samples: Sequence[Feed]) -> dict[str, float]:
             unmasked = values[name][values[name] > _MASKED]
             reach[name] = max(reach[name], float(np.abs(unmasked).max(initial=0)))
     held: dict[str, float] = {}
-    for tensor, first, way in masks:
+    for mask, first, way in masks:
         largest = max(reach.get(name, 0.0) for name in way)
         softened = -(2 * largest + _NEGLIGIBLE)
-        array = _values(graph, tensor)
-        changed = np.where(array <= _MASKED, np.float32(softened), array)
-        tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
+        _soften(graph, mask, first, softened)
         held |= {name: min(softened, held.get(name, 0.0)) for name in way}
         if first.op == "Mul":  # Its other factor is 1 for a masked key.
-            held |= {name: 1.0 for name in first.reads if name != tensor.name}
+            held |= {name: 1.0 for name in first.reads if name != mask}
     return held
 
 
-def _values(graph: OnnxGraph, tensor: TensorProto) -> np.ndarray:
-    is_named = graph.initializers.get(tensor.name) is tensor
-    return np.asarray(graph.constant(tensor.name) if is_named else numpy_helper.to_array(tensor))
+def _soften(graph: OnnxGraph, name: str, node: OnnxNode, softened: float) -> None:
+    array = array_of(graph.initializers[name] if name else node.attributes["value"])
+    changed = onnx_ir.tensor(np.where(array <= _MASKED, np.float32(softened), array))
+    if name:
+        graph.values[name].const_value = graph.initializers[name] = changed
+    else:
+        node.definition.attributes.add(onnx_ir.AttrTensor("value", changed))
 
 
-def _huge_constants(graph: OnnxGraph) -> Iterator[tuple[TensorProto, OnnxNode]]:
+def _huge_constants(graph: OnnxGraph) -> Iterator[tuple[str, OnnxNode]]:
+    """Each initializer's name with its reader. The value of a ConstantOfShape has no name."""
     for node in graph.nodes:
-        tensors = [graph.initializers.get(x) for x in node.reads] if node.op in _PASSING else []
+        tensors = {x: graph.initializers.get(x) for x in node.reads} if node.op in _PASSING else {}
         if node.op == "ConstantOfShape":
-            tensors = [attribute.t for attribute in node.proto.attribute]
-        for tensor in tensors:
-            is_float = tensor is not None and tensor.data_type == TensorProto.FLOAT
-            if tensor and is_float and _values(graph, tensor).min(initial=0) <= _MASKED:
-                yield tensor, node
+            tensors = {"": node.attributes.get("value")}
+        for name, tensor in tensors.items():
+            is_float = tensor is not None and tensor.dtype == onnx_ir.DataType.FLOAT
+            if tensor is not None and is_float and array_of(tensor).min(initial=0) <= _MASKED:
+                yield name, node
 
 
 def _is_softmaxed(graph: OnnxGraph, name: str) -> bool:

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
+import onnx_ir
+
+from qnn_ep.ir.source.kinds import PRODUCTS
 from qnn_ep.ir.tensor import FLOAT32, Array
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
-from qnn_ep.tools.quantize.prepare import attributes
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization")
 # ONNX Runtime's quantizer gives the results of these the encoding of their first input.
 _SHARING = frozenset({
     "AveragePool", "Flatten", "Gather", "GatherElements", "MaxPool", "Pad", "Reshape", "Resize",
     "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze",
 })  # fmt: skip
-# Saturation does their work.
+# These become part of the layer before them, whose range then does the clamping.
 _CLAMPS = ("Clip", "Relu")
 # What HTP has quantized kernels for. Every other operator stays in float.
 _QUANTIZABLE = frozenset({
@@ -53,7 +54,7 @@ class Layer:
 
 @dataclass(eq=False)
 class Activation:
-    """Tensors that share an encoding. It is rounded in the first, and the others are moves."""
+    """Tensors that share an encoding. The first is rounded, and `moves` make the others from it."""
 
     names: list[str]
     elements: int
@@ -120,21 +121,22 @@ class Network:
         constants = [
             name
             for name in operands
-            if name in graph.initializers and graph.initializers[name].data_type == 1
+            if name in graph.initializers
+            and graph.initializers[name].dtype == onnx_ir.DataType.FLOAT
             if not weights or name != weights.name
         ]
         terms = 0
         if weights and weights.axis is not None:
-            terms = weights.size // graph.initializers[weights.name].dims[weights.axis]
+            terms = weights.size // graph.initializers[weights.name].shape.numpy()[weights.axis]
         elif node.op == "MatMul" and node.reads[0] in self._values:
             terms = self._values[node.reads[0]].shape[-1]
         return Layer(node, result.size, result.size * terms, weights, constants)
 
     def _weights(self, node: OnnxNode) -> Weights | None:
-        graph, given = self._graph, attributes(node) if node.op in PRODUCTS else {}
+        graph, given = self._graph, node.attributes
         if node.op not in PRODUCTS or node.reads[1] not in graph.initializers:
             return None
-        shape, groups = graph.initializers[node.reads[1]].dims, given.get("group", 1)
+        shape, groups = graph.initializers[node.reads[1]].shape.numpy(), given.get("group", 1)
         axis, input_axis = {
             "Conv": (0, 1),
             "ConvTranspose": (1 if groups == 1 else None, None),
@@ -149,11 +151,9 @@ class Network:
 
     def _bias(self, node: OnnxNode, channels: int) -> str | None:
         graph, names = self._graph, node.reads[2:]
-        readers = graph.readers[node.outputs[0]]
-        is_added_to = [each.op for each in readers] == ["Add"] and node.outputs[
-            0
-        ] not in graph.outputs
+        readers = graph.readers[result := node.outputs[0]]
+        is_added_to = [each.op for each in readers] == ["Add"] and result not in graph.outputs
         if node.op == "MatMul" and is_added_to:
             names = readers[0].reads
-        constants = (graph.initializers[name] for name in names if name in graph.initializers)
-        return next((x.name for x in constants if list(x.dims) == [channels]), None)
+        constants = filter(graph.initializers.__contains__, names)
+        return next((x for x in constants if graph.initializers[x].shape == [channels]), None)

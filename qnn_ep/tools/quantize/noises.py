@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from qnn_ep._util import progress
-from qnn_ep.ir.tensor import Array
-from qnn_ep.tools.measure.sensitivity import Rounding, Sensitivity
-from qnn_ep.tools.measure.subject import Feed
+from qnn_ep.tools.measure.sensitivity import Changes, Rounding, Sensitivity
 from qnn_ep.tools.model.graph import OnnxGraph
+from qnn_ep.tools.model.inputs import Feed
 from qnn_ep.tools.quantize.network import Activation, Layer, Network
 from qnn_ep.tools.quantize.statistics import Channels, Range
 from qnn_ep.tools.quantize.weights import rounded
@@ -38,14 +36,9 @@ class Noises:
     weights: dict[Layer, ByBits]
 
 
-class _Change(NamedTuple):
-    roundings: Mapping[str, Rounding]
-    constants: Mapping[str, Array]
-
-
-class _Trial(NamedTuple):
+class _Probe(NamedTuple):
     noises: ByBits  # To be filled.
-    change: Callable[[int], _Change]  # For a number of bits.
+    change: Callable[[int], Changes]  # For a number of bits.
     others: Mapping[int, float]  # The noise of other widths, over that of 8 bits.
 
 
@@ -58,34 +51,31 @@ def measure_noises(
 ) -> Noises:
     """Measured at 8 bits. Other widths follow from the size of their steps."""
 
-    def of_activation(activation: Activation, bits: int) -> _Change:
-        rounding = Rounding.covering(*ranges[activation][bits], bits)
-        return _Change({activation.names[0]: rounding}, {})
+    def of_activation(activation: Activation, bits: int) -> Changes:
+        return {activation.names[0]: Rounding.covering(*ranges[activation][bits], bits)}
 
-    def of_constants(layer: Layer, bits: int) -> _Change:
+    def of_constants(layer: Layer, bits: int) -> Changes:
         arrays = {name: np.asarray(graph.constant(name)) for name in layer.constants}
-        grids = (
-            Rounding.covering(x.min(initial=0), x.max(initial=0), bits) for x in arrays.values()
-        )
-        return _Change(
-            {}, {name: grid(arrays[name]) for name, grid in zip(arrays, grids, strict=True)}
-        )
+        return {
+            name: Rounding.covering(x.min(initial=0), x.max(initial=0), bits)(x)
+            for name, x in arrays.items()
+        }
 
-    def of_weights(layer: Layer, bits: int) -> _Change:
+    def of_weights(layer: Layer, bits: int) -> Changes:
         assert layer.weights
-        return _Change({}, rounded(graph, layer.weights, inputs.get(layer), bits).constants)
+        return rounded(graph, layer.weights, inputs.get(layer), bits).constants
 
-    noises, trials = Noises({}, {}, {}), []
+    noises, probes = Noises({}, {}, {}), []
     for each, by_bits in ranges.items():
         finer = {16: (by_bits[16].step(16) / by_bits[8].step(8)) ** 2}
-        trials.append(
-            _Trial(noises.activations.setdefault(each, {}), partial(of_activation, each), finer)
+        probes.append(
+            _Probe(noises.activations.setdefault(each, {}), partial(of_activation, each), finer)
         )
     changed = []
     for layer in network.layers:
         if layer.constants and all(np.isfinite(graph.constant(x)).all() for x in layer.constants):  # type: ignore[arg-type]
             filled = noises.constants.setdefault(layer, {})
-            trials.append(_Trial(filled, partial(of_constants, layer), {16: 2.0**-16}))
+            probes.append(_Probe(filled, partial(of_constants, layer), {16: 2.0**-16}))
             changed += layer.constants
         if weights := layer.weights:
             others = {16: 2.0**-14}  # With one scale for all channels.
@@ -95,31 +85,30 @@ def measure_noises(
                 and weights.groups == 1
             ):
                 others[4] = 2.0**8
-            trials.append(
-                _Trial(noises.weights.setdefault(layer, {}), partial(of_weights, layer), others)
+            probes.append(
+                _Probe(noises.weights.setdefault(layer, {}), partial(of_weights, layer), others)
             )
             changed += filter(None, (weights.name, weights.bias))
 
-    work = sum(x.multiplications + _ELEMENT_WORK * x.elements for x in network.layers) * len(trials)
+    work = sum(x.multiplications + _ELEMENT_WORK * x.elements for x in network.layers) * len(probes)
     count = int(np.clip(_BUDGET // max(work, 1), 1, _MOST_SAMPLES))
     sensitivity = Sensitivity(graph, (each.names[0] for each in ranges), changed, samples[:count])
-    _run(sensitivity, trials, together=int(work // _BUDGET) + 1)
+    _run(sensitivity, probes, together=int(work // _BUDGET) + 1)
     return noises
 
 
-def _run(sensitivity: Sensitivity, trials: Sequence[_Trial], together: int) -> None:
+def _run(sensitivity: Sensitivity, probes: Sequence[_Probe], together: int) -> None:
     """In a large model, neighbours are tried `together`, and share the noise equally."""
 
-    def noise(group: Sequence[_Trial], bits: int) -> float:
-        roundings, constants = zip(*(trial.change(bits) for trial in group), strict=True)
-        merged = (dict(chain(*(each.items() for each in part))) for part in (roundings, constants))
-        return sensitivity.noise(*merged) / len(group)
+    def noise(group: Sequence[_Probe], bits: int) -> float:
+        changes = {name: x for probe in group for name, x in probe.change(bits).items()}
+        return sensitivity.noise(changes) / len(group)
 
-    for start in range(0, len(trials), together):
-        progress.advance(f"tensor {start + 1} of {len(trials)}")
-        group = trials[start : start + together]
+    for start in range(0, len(probes), together):
+        progress.advance(f"tensor {start + 1} of {len(probes)}")
+        group = probes[start : start + together]
         coarse = noise(group, 8)
         fine = {16: noise(group, 16)} if coarse * len(group) > _SATURATED else {}
-        for trial in group:
-            scaled = {bits: coarse * ratio for bits, ratio in trial.others.items()}
-            trial.noises.update({8: coarse, **scaled, **fine})
+        for probe in group:
+            scaled = {bits: coarse * ratio for bits, ratio in probe.others.items()}
+            probe.noises.update({8: coarse, **scaled, **fine})

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+import onnx_ir
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorData, TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from qnn_ep.ir.tensor import Array
+from qnn_ep.tools.model.editing import forget_shapes, self_contained, with_constants
 from qnn_ep.tools.model.graph import OnnxGraph
-from qnn_ep.tools.quantize.choice import FLOAT, Plan
+from qnn_ep.tools.quantize.choice import FLOAT, Precisions
 from qnn_ep.tools.quantize.network import NORMS, Activation, Layer, Network
-from qnn_ep.tools.quantize.prepare import loaded
 from qnn_ep.tools.quantize.statistics import Channels, Range
 from qnn_ep.tools.quantize.weights import rounded
 
@@ -34,15 +34,20 @@ class QdqWriter:
     ranges: Mapping[Activation, Mapping[int, Range]]
     inputs: Mapping[Layer, Channels]
 
-    def write(self, plan: Plan, path: Path) -> list[Path]:
+    def write(self, plan: Precisions, path: Path) -> list[Path]:
         """Returns the model's files. Weights past 2 GB go into one of their own."""
         overrides = dict(self._activation_overrides(plan))
         seen = {
             name: TensorData(lowest=np.float32(o["rmin"]), highest=np.float32(o["rmax"]))
             for name, (o,) in overrides.items()
         }
-        model = loaded(self.graph, self._rounded_constants(plan, overrides))
-        self._declare(model, seen)
+        graph = with_constants(self.graph, self._rounded_constants(plan, overrides), "rounded")
+        # The quantizer needs only types, and its shape inference does not know every operator.
+        forget_shapes(graph.model)
+        for name in seen:
+            graph.values[name].dtype = onnx_ir.DataType.FLOAT
+        model = self_contained(graph.model)
+        add_infer_metadata(model)
         layers = [layer for layer, precision in plan.items() if precision != FLOAT]
         nodes = [node for layer in layers for node in (layer.node, *layer.followers)]
         nodes += [node for each in self.ranges if each.names[0] in seen for node in each.moves]
@@ -68,18 +73,7 @@ class QdqWriter:
         onnx.save(model, path, "protobuf", save_as_external_data=True, location=data.name)
         return [path, data]
 
-    def _declare(self, model: onnx.ModelProto, tensors: Mapping[str, object]) -> None:
-        """The quantizer needs only types, and shape inference does not know every operator."""
-        graph = model.graph
-        edge = {x.name for x in (*graph.input, *graph.output)}
-        del graph.value_info[:]
-        inner = (name for name in tensors if name not in edge)
-        graph.value_info.extend(
-            helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in inner
-        )
-        add_infer_metadata(model)
-
-    def _activation_overrides(self, plan: Plan) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    def _activation_overrides(self, plan: Precisions) -> Iterator[tuple[str, list[dict[str, Any]]]]:
         for activation, by_bits in self.ranges.items():
 
             def encoding(bits: int, by_bits: Mapping[int, Range] = by_bits) -> dict[str, Any]:
@@ -100,7 +94,7 @@ class QdqWriter:
                 yield name, [encoding(bits) | (converted if others else {})]
 
     def _rounded_constants(
-        self, plan: Plan, overrides: dict[str, list[dict[str, Any]]]
+        self, plan: Precisions, overrides: dict[str, list[dict[str, Any]]]
     ) -> Iterator[tuple[str, Array]]:
         """Adds their encodings to `overrides`."""
         for layer, (bits, weight_bits) in plan.items():

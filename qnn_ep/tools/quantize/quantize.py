@@ -5,34 +5,35 @@ from __future__ import annotations
 import itertools
 import math
 import shutil
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
-from qnn_ep._util.files import atomic_write, check_writable, refuse_overwriting
+from qnn_ep._util import progress
+from qnn_ep._util.files import check_writable, refuse_overwriting
+from qnn_ep._util.scratch import scratch_folder
 from qnn_ep._util.text import count
 from qnn_ep.backend.backend import target_of
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.backend.library import load_library
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir import chips
-from qnn_ep.options import parse_options
-from qnn_ep.tools.measure.subject import Feed, FilePath, Progress, Subject
-from qnn_ep.tools.model.files import files_read
+from qnn_ep.options import Options
+from qnn_ep.tools.measure.subject import Subject
+from qnn_ep.tools.model.editing import with_constants
+from qnn_ep.tools.model.files import FilePath, files_read, output_file
 from qnn_ep.tools.model.graph import OnnxGraph
-from qnn_ep.tools.model.inputs import read_outline
+from qnn_ep.tools.model.inputs import Feed, read_outline
 from qnn_ep.tools.model.samples import SampleSource, read_samples, sample_files
-from qnn_ep.tools.quantize.choice import Chooser, Plan, uniform
+from qnn_ep.tools.quantize.choice import Chooser, Precisions, uniform
 from qnn_ep.tools.quantize.judge import Judge, Score
 from qnn_ep.tools.quantize.masks import soften_masks
 from qnn_ep.tools.quantize.network import Network
 from qnn_ep.tools.quantize.noises import measure_noises
-from qnn_ep.tools.quantize.prepare import prepared, require_float32, runs, with_constants
+from qnn_ep.tools.quantize.prepare import prepared, require_float32, runs
 from qnn_ep.tools.quantize.qdq import QdqWriter
 from qnn_ep.tools.quantize.result import Quantization, describe, write_report
-from qnn_ep.tools.quantize.search import Candidate, Search
+from qnn_ep.tools.quantize.search import Candidate, RecipeSearch
 from qnn_ep.tools.quantize.statistics import activation_ranges, input_channels
 from qnn_ep.tools.quantize.weights import smoothed
 
@@ -73,7 +74,6 @@ def quantize_file(
     score: Score | None,
     report: FilePath | None,
     options: Mapping[str, object],
-    progress: Progress = nullcontext,
 ) -> Quantization:
     if not math.isfinite(floor):
         raise InputError(f"the floor must be a finite number, not {floor}")
@@ -82,7 +82,7 @@ def quantize_file(
     page = None if report is None else Path(report).expanduser()
     chip = _chip(subject.options)
     specs = read_outline(subject.source)[0]
-    require_float32(subject.graph.model, subject.source)
+    require_float32(subject.graph, subject.source)
     written = [target, *filter(None, [page])]
     if page and page.resolve() == target.resolve():
         raise InputError(f"the model and the report cannot both be '{target}'")
@@ -92,9 +92,9 @@ def quantize_file(
     for path in written:
         check_writable(path)
 
-    with tempfile.TemporaryDirectory() as folder:
-        scratch, numbers = Path(folder), itertools.count()
-        with progress("Preparing the model"):
+    with scratch_folder() as scratch:
+        numbers = itertools.count()
+        with progress.step("Preparing the model"):
             graph = prepared(subject.source, scratch)
             expected = [
                 {name: values[name] for name in subject.graph.outputs if name in values}
@@ -103,19 +103,19 @@ def quantize_file(
             judge = Judge(chip, samples.held_out, expected, score, subject.options)
             if score:  # A mistake in it shows now, and not after minutes.
                 float(score(expected[0], expected[0]))
-        with progress(f"Calibrating on {count(len(samples.calibration), 'sample')}"):
-            writer = _calibrated(graph, samples.calibration, scratch)
-        with progress("Measuring each tensor's sensitivity"):
+        with progress.step(f"Calibrating on {count(len(samples.calibration), 'sample')}"):
+            writer = _calibrated(graph, samples.calibration)
+        with progress.step("Measuring each tensor's sensitivity"):
             noises = measure_noises(
                 writer.graph, writer.network, writer.ranges, writer.inputs, samples.calibration
             )
 
-        def write(plan: Plan) -> Sequence[Path]:
+        def write(plan: Precisions) -> Sequence[Path]:
             (own := scratch / str(next(numbers))).mkdir()
             return writer.write(plan, own / target.name)
 
-        search = Search(judge, floor, write)
-        with progress(f"Judging on {count(len(samples.held_out), 'other sample')}"):
+        search = RecipeSearch(judge, floor, write)
+        with progress.step(f"Judging on {count(len(samples.held_out), 'other sample')}"):
             original = Candidate(
                 "float", [path for path in dict.fromkeys(files_read(model)) if path.is_file()]
             )
@@ -129,16 +129,14 @@ def quantize_file(
         if result.chosen:
             best = next(each for each in search.candidates if each.name == result.chosen.name)
             for file in reversed(best.files):  # The model last, so that it names no missing file.
-                with atomic_write(target.with_name(file.name)) as partial:
+                with output_file(target.with_name(file.name), original.files) as partial:
                     shutil.copyfile(file, partial)
     if page:
         write_report(result, page)
     return result
 
 
-def _chip(options: Mapping[str, object]) -> chips.Chip:
-    with warnings.catch_warnings(action="ignore"):
-        given = parse_options(options)
+def _chip(given: Options) -> chips.Chip:
     if given.backend_type not in (None, "htp"):
         raise InputError("quantize judges on HTP; leave backend_type unset")
     library = load_library(find_backend(given.backend_path or "htp"))
@@ -147,12 +145,12 @@ def _chip(options: Mapping[str, object]) -> chips.Chip:
     return chips.chip(target_of(library, given).soc)
 
 
-def _calibrated(graph: OnnxGraph, samples: Sequence[Feed], scratch: Path) -> QdqWriter:
+def _calibrated(graph: OnnxGraph, samples: Sequence[Feed]) -> QdqWriter:
     held = soften_masks(graph, samples)
     network = Network(graph, next(runs(graph, list(graph.producers), samples)))
     if not network.layers:
         raise InputError("the model has no float32 layer that could be quantized")
     changes = smoothed(graph, network, input_channels(graph, network, samples))
-    graph = with_constants(graph, changes, scratch, "smoothed")
+    graph = with_constants(graph, changes, "smoothed")
     ranges = activation_ranges(graph, network, samples, held)
     return QdqWriter(graph, network, ranges, input_channels(graph, network, samples))

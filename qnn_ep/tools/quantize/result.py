@@ -8,17 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from qnn_ep import _native
-from qnn_ep._util.files import atomic_write
 from qnn_ep._util.text import count
 from qnn_ep.ir import chips
+from qnn_ep.tools.measure.accuracy import db_of
 from qnn_ep.tools.model.samples import Samples
-from qnn_ep.tools.quantize.choice import Plan
+from qnn_ep.tools.quantize.choice import Precisions
 from qnn_ep.tools.quantize.network import Layer
 from qnn_ep.tools.quantize.noises import Noises
-from qnn_ep.tools.quantize.search import Candidate, Search
-from qnn_ep.tools.results import Result, table
-from qnn_ep.tools.templates import template
+from qnn_ep.tools.quantize.search import Candidate, RecipeSearch
+from qnn_ep.tools.results import Result, table, write_page
 
 _BASELINES = ("float", "a8w8", "a16w8")
 
@@ -103,7 +101,7 @@ class Quantization(Result):
 
 
 def describe(
-    model: str, search: Search, noises: Noises, samples: Samples, out: Path, page: Path | None
+    model: str, search: RecipeSearch, noises: Noises, samples: Samples, out: Path, page: Path | None
 ) -> Quantization:
     judge, best, original = search.judge, search.best(), search.candidates[0]
     unit = "" if judge.score else " dB"
@@ -144,9 +142,9 @@ def _recipe(candidate: Candidate) -> Recipe:
     )
 
 
-def _layers(plan: Plan, noises: Noises) -> Iterator[QuantizedLayer]:
+def _layers(plan: Precisions, noises: Noises) -> Iterator[QuantizedLayer]:
     def decibels(by_bits: dict[int, float] | None) -> float | None:
-        return (by_bits and (-10 * math.log10(by_bits[8]) if by_bits[8] else math.inf)) or None
+        return db_of([by_bits[8]]) if by_bits else None
 
     of_result: dict[Layer | None, dict[int, float]]
     of_result = {each.source: by_bits for each, by_bits in noises.activations.items()}
@@ -159,14 +157,13 @@ def write_report(result: Quantization, path: Path) -> None:
     points = [x for x in result.recipes if x.cycles and x.score is not None]
     scores = [x.score for x in points if x.score is not None and math.isfinite(x.score)]
     low, high = min(result.floor, *scores, 0), max(result.floor, *scores, 0)
-    page = template("quantize.html.jinja").render(
+    write_page(
+        path,
+        "quantize.html.jinja",
         result=result,
-        version=_native.VERSION,
         points=points,
         baselines=_BASELINES,
         low=low,
         high=high if high > low else low + 1,
         most_cycles=max((x.cycles or 0 for x in points), default=1),
     )
-    with atomic_write(path) as partial:
-        partial.write_text(page, "utf-8", "backslashreplace")

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qnn_ep._util import progress
-from qnn_ep.errors import BackendError
-from qnn_ep.ir.source.cpu import ORT_ERRORS
-from qnn_ep.tools.quantize.choice import Chooser, Plan, predicted_db
-from qnn_ep.tools.quantize.judge import Estimate, Judge
+from qnn_ep.ir.source.cpu import RUN_FAILURES
+from qnn_ep.tools.measure.cycles import Cost
+from qnn_ep.tools.quantize.choice import Chooser, Precisions, predicted_db
+from qnn_ep.tools.quantize.judge import Judge
 from qnn_ep.tools.quantize.noises import Noises
+from qnn_ep.tools.results import one_line
 
 # A few samples say little about the worst input, so a candidate with this much to spare goes first.
 MARGIN_DB = 2.0
@@ -26,14 +27,14 @@ _LEAST_GAIN = 0.01  # Of the cycles.
 class Candidate:
     name: str
     files: Sequence[Path]
-    plan: Plan | None = None  # None for the float model.
-    estimate: Estimate | None = None
+    plan: Precisions | None = None  # None for the float model.
+    estimate: Cost | None = None
     score: float | None = None
     failure: str = ""
 
     @property
     def cost(self) -> tuple[float, float]:
-        """Fewer cycles that leave more to the CPU are no gain."""
+        """Nodes on the CPU count first, because the cycles leave their work out."""
         return (self.estimate.cpu_nodes, self.estimate.cycles) if self.estimate else (math.inf, 0)
 
     def beats(self, other: Candidate) -> bool:
@@ -42,12 +43,12 @@ class Candidate:
 
 
 @dataclass(eq=False)
-class Search:
+class RecipeSearch:
     """`write` makes the files of a plan."""
 
     judge: Judge
     floor: float
-    write: Callable[[Plan], Sequence[Path]]
+    write: Callable[[Precisions], Sequence[Path]]
     candidates: list[Candidate] = field(default_factory=list)
 
     @property
@@ -60,7 +61,7 @@ class Search:
         self._attempt(candidate, "estimate", self.judge.estimate)
         return candidate
 
-    def propose(self, name: str, plan: Plan) -> Candidate:
+    def propose(self, name: str, plan: Precisions) -> Candidate:
         known = (each for each in self.candidates if each.plan == plan)
         return next(known, None) or self.add(Candidate(name, self.write(plan), plan))
 
@@ -73,10 +74,8 @@ class Search:
     def _attempt(self, candidate: Candidate, what: str, measure: Callable[[Path], object]) -> None:
         try:
             setattr(candidate, what, measure(candidate.files[0]))
-        except Exception as error:
-            if not isinstance(error, BackendError) and not isinstance(error, ORT_ERRORS):
-                raise
-            candidate.failure = " ".join(str(error).split())
+        except RUN_FAILURES as error:
+            candidate.failure = one_line(error)
 
     def refine(self, chooser: Chooser, noises: Noises) -> None:
         """Looks for the lowest prediction at which the backend reaches the goal."""
@@ -92,7 +91,7 @@ class Search:
             assert cheaper.plan is not None
             best = self.best()
             if best and self.run_on_backend(best) >= self._goal and not cheaper.beats(best):
-                high, level = level, (low + level) / 2  # Not worth its run. A bolder one may be.
+                high, level = level, (low + level) / 2  # It gains too little. Try less accuracy.
                 if number > 1:
                     return
                 continue

@@ -10,8 +10,8 @@ import numpy as np
 
 from qnn_ep._util import progress
 from qnn_ep.ir.tensor import Array
-from qnn_ep.tools.measure.subject import Feed
 from qnn_ep.tools.model.graph import OnnxGraph
+from qnn_ep.tools.model.inputs import Feed
 from qnn_ep.tools.quantize.network import Activation, Layer, Network
 from qnn_ep.tools.quantize.prepare import runs
 

@@ -16,7 +16,7 @@ from qnn_ep.tools.quantize.statistics import Channels
 _STEPS = {4: 7, 8: 127, 16: MAX_WEIGHT16}
 _SHRINKS = {4: np.linspace(1, 0.5, 6), 8: np.linspace(1, 0.85, 4), 16: np.ones(1)}
 _SMOOTHING_POWERS = 0, 0.25, 0.5, 0.75
-_MOST_SMOOTHING = 16  # A gain's own rounding grows with the spread of the factors.
+_MOST_SMOOTHING = 16  # The largest factor over the least. More harms the norm's own weights.
 
 
 class Rounded(NamedTuple):
@@ -40,7 +40,7 @@ def _for_each_weight(statistic: Array, w: Array, groups: int) -> Array:
 
 
 def rounded(graph: OnnxGraph, weights: Weights, inputs: Channels | None, bits: int) -> Rounded:
-    """Symmetric, with a scale for each output channel but for 16 bits."""
+    """Symmetric. Each output channel has its own scale, except with 16 bits."""
     stored, axis = np.asarray(graph.constant(weights.name)), weights.axis if bits < 16 else None
     w, steps = _by_channel(stored, axis), _STEPS[bits]
     is_known = inputs is not None and axis is not None

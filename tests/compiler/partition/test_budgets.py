@@ -6,7 +6,8 @@ from onnx import TensorProto, helper
 from support import Model, assert_outputs, check, normal, open_session, python, reference
 
 from qnn_ep.ir import constants
-from qnn_ep.tools.model.inputs import sizes_option
+from qnn_ep.options import Options
+from qnn_ep.tools.model.inputs import planned_for
 
 
 def peak_mib(path):
@@ -47,9 +48,9 @@ def test_a_guessed_size_does_not_exhaust_memory(make, tmp_path):
 
 def test_a_command_plans_for_the_sizes_that_it_is_given():
     m = classifier()
-    options = sizes_option(m.bytes(), m.feed, {}, {})
-    assert options == sizes_option(m.bytes(), None, {"height": 28, "width": 28}, {})
-    check(m, **options)
+    options = planned_for(m.bytes(), m.feed, {}, Options())
+    assert options == planned_for(m.bytes(), None, {"height": 28, "width": 28}, Options())
+    check(m, **options.as_text())
 
 
 def nested_ifs(depth, width=2000):

@@ -4,8 +4,12 @@ import pytest
 from support import command, normal, open_session, reference, single
 from support.optimizations import Net
 
+import qnn_ep
 from qnn_ep import BackendError
+from qnn_ep.options import parse_options
 from qnn_ep.tools.deploy import tuning as tune
+from qnn_ep.tools.measure.cycles import Cost
+from qnn_ep.tools.measure.isolation import Child
 
 
 def stem():
@@ -31,14 +35,14 @@ def test_wins_add_up_and_given_options_stay(monkeypatch):
     costs = {"-polyphase": 100, "-polyphase,-tile_rows": 90, "-polyphase,-tile_rows,-fold_time": 80}
     fired = frozenset({"tile_rows", "split_heads", "fold_time", "fold_scales"})
 
-    def measure(self, options, to_beat):
-        if options["rewrites"] not in costs:
+    def call(self, function, model, dims, feed, options, to_beat):
+        if (rewrites := ",".join(options.rewrites)) not in costs:
             raise BackendError("the backend crashed")
-        return tune._Outcome(costs[options["rewrites"]], (0, 0), 40.0, fired)
+        return tune._Measured(Cost(costs[rewrites], 0, 0), 40.0, fired)
 
-    monkeypatch.setattr(tune._Child, "measure", measure)
+    monkeypatch.setattr(Child, "call", call)
     given = {"rewrites": "-polyphase", "htp_graph_finalization_optimization_mode": 2}
-    tuning = tune.tune("model.onnx", given, {})
+    tuning = tune.tuned("model.onnx", parse_options(given), {}, {})
     assert tuning.options == {"rewrites": "-polyphase,-tile_rows,-fold_time"}
     assert (tuning.cycles_before, tuning.cycles_after) == (100, 80)
     assert [each.verdict[:6] for each in tuning.alternatives] == ["kept", "failed", "kept"]
@@ -49,12 +53,14 @@ def test_wins_add_up_and_given_options_stay(monkeypatch):
     [((0, 0), 40, "kept"), ((0, 0), 38, "less"), ((1, 0), 40, "leaves"), ((0, 1), 40, "leaves")],
 )
 def test_fewer_cycles_alone_do_not_win(uncounted, sqnr_db, verdict):
-    best = tune._Outcome(100, (0, 0), 40, frozenset())
-    outcome = best._replace(cycles=50, uncounted=uncounted, sqnr_db=sqnr_db)
+    best = tune._Measured(Cost(100, 0, 0), 40, frozenset())
+    outcome = best._replace(cost=Cost(50, *uncounted), sqnr_db=sqnr_db)
     assert tune._verdict(outcome, best, least_db=39).startswith(verdict)
 
 
 def test_a_backend_without_estimates_is_an_error(tmp_path, cpu_backend):
     m = single("Relu", normal(4))
     with pytest.raises(BackendError, match="needs HTP's estimate"):
-        tune.tune(m.save(tmp_path / "m.onnx"), {"backend_type": "cpu"}, m.feed)
+        qnn_ep.compile_model(
+            m.save(tmp_path / "m.onnx"), tmp_path / "out.onnx", tune=True, backend_type="cpu"
+        )

@@ -6,9 +6,14 @@ import pytest
 from support import Model, command, normal
 
 import qnn_ep
+from qnn_ep.api import provider_of
 from qnn_ep.ir.source import SourceNode
-from qnn_ep.tools.measure.trial import placement_of
 from qnn_ep.tools.model.arithmetic import arithmetic
+
+
+def state_of(model, **options):
+    session = qnn_ep.session(model, **options)
+    return provider_of(session).state()
 
 
 def test_a_model_that_runs_whole_has_no_causes_and_keeps_its_names(mlp):
@@ -30,13 +35,10 @@ def test_the_provider_name_is_what_cpu_nodes_takes(mlp):
 
 def test_it_agrees_with_a_session(mlp):
     model, options = mlp().bytes(), {"cpu_nodes": "/block.1/Relu"}
-    result, placement = (
-        qnn_ep.explain(model, **options),
-        placement_of(qnn_ep.session(model, **options)),
-    )
-    assert len(result.partitions) == placement.partitions == 2
+    result, state = qnn_ep.explain(model, **options), state_of(model, **options)
+    assert len(result.partitions) == len(state.partitions) == 2
     on_cpu = {node.provider_name for node in result.nodes if node.partition is None}
-    assert on_cpu == {refusal.node.label for refusal in placement.refusals}
+    assert on_cpu == set(state.cpu_nodes)
 
 
 def test_the_root_cause_stands_for_the_nodes_behind_it():
@@ -80,8 +82,8 @@ def test_a_refusal_by_the_backend_is_in_its_own_words(user_builder):
     m = Model()
     m.Relu(m.input(normal(4)))
     (cause,) = qnn_ep.explain(m.bytes()).causes
-    (refusal,) = placement_of(qnn_ep.session(m.bytes())).refusals
-    assert (cause.stage, cause.reason) == ("validator", refusal.reason)
+    (reason,) = state_of(m.bytes()).cpu_nodes.values()
+    assert (cause.stage, cause.reason) == ("validator", reason)
 
 
 def test_shares_follow_the_sizes_of_a_dynamic_model():

@@ -8,10 +8,10 @@ from support import Model, command, normal, open_session, qualcomm_session, refe
 
 import qnn_ep
 from qnn_ep.ir.source.cpu import cpu_session
+from qnn_ep.tools.measure.cycles import Cost
 from qnn_ep.tools.model.samples import read_samples
 from qnn_ep.tools.quantize import quantize as quantizer
-from qnn_ep.tools.quantize.judge import Estimate
-from qnn_ep.tools.quantize.search import Candidate, Search
+from qnn_ep.tools.quantize.search import Candidate, RecipeSearch
 
 HOSTILE = "<b>&stem"
 
@@ -114,11 +114,11 @@ def test_where_float_is_faster_nothing_is_written(tmp_path):
 
 def test_a_form_without_the_margin_goes_before_one_that_is_slower_than_float():
     def candidate(name, cycles, score, plan):
-        return Candidate(name, [], plan, Estimate(cycles, 0, 0), score)
+        return Candidate(name, [], plan, Cost(cycles, 0, 0), score)
 
     original = candidate("float", 100, 50.0, None)
     ample, close = candidate("ample", 105, 33.0, {}), candidate("close", 89, 25.3, {})
-    search = Search(SimpleNamespace(score=None), 25.0, None, [original, ample, close])
+    search = RecipeSearch(SimpleNamespace(score=None), 25.0, None, [original, ample, close])
     assert (search.best(), search.best(original)) == (ample, close)
 
 

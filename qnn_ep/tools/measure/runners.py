@@ -1,0 +1,62 @@
+"""The engines that a model runs on. Each has the same `infer(feed)`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+import onnxruntime as ort
+
+from qnn_ep import api
+from qnn_ep.ir.source.cpu import cpu_session
+from qnn_ep.ir.tensor import Array
+from qnn_ep.options import Options
+from qnn_ep.tools.model.files import EditedModel
+from qnn_ep.tools.model.inputs import Feed, settings_for
+
+if TYPE_CHECKING:
+    from qnn_ep.provider.session import Session
+
+Runnable: TypeAlias = Path | bytes | EditedModel
+
+
+class Runner:
+    session: ort.InferenceSession
+
+    def infer(self, feed: Mapping[str, Array]) -> Feed:
+        """The outputs that are tensors, by name."""
+        named = zip(self.session.get_outputs(), api.run(self.session, feed), strict=True)
+        return {info.name: y for info, y in named if isinstance(y, np.ndarray)}
+
+
+class Cpu(Runner):
+    """ONNX Runtime's CPU provider, whose results count as right."""
+
+    def __init__(self, model: Runnable) -> None:
+        self.session = cpu_session(*_source_and_config(model))
+
+
+class Npu(Runner):
+    """This provider, on whichever backend the options name."""
+
+    def __init__(
+        self, model: Runnable, options: Options, settings: ort.SessionOptions | None = None
+    ) -> None:
+        source, config = _source_and_config(model)
+        for key, value in config.items():
+            settings = settings or settings_for()
+            settings.add_session_config_entry(key, value)
+        self.session = api.session(source, settings, **options.as_text())
+
+    @property
+    def provider(self) -> Session:
+        return api.provider_of(self.session)
+
+
+def _source_and_config(model: Runnable) -> tuple[Path | bytes, dict[str, str]]:
+    if not isinstance(model, EditedModel):
+        return model, {}
+    key = "session.model_external_initializers_file_folder_path"
+    return model.content, {key: str(model.folder)} if model.folder else {}
