@@ -14,7 +14,7 @@ from qnn_ep import __version__
 from qnn_ep._util.progress import SHOW_STEP
 from qnn_ep._util.text import printable
 from qnn_ep.cli.output import Output, private_stdout
-from qnn_ep.errors import Error, InputError
+from qnn_ep.errors import InputError
 from qnn_ep.tools.results import one_line
 
 COMMANDS = (

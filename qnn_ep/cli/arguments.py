@@ -53,3 +53,8 @@ def add_option_argument(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="a provider option; may be repeated",
     )
+
+
+def add_min_sqnr_argument(parser: argparse.ArgumentParser) -> None:
+    text = "exit 1 if an output's signal-to-error ratio is lower (default: 0)"
+    parser.add_argument("--min-sqnr", type=float, default=0.0, metavar="DB", help=text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from qnn_ep.cli import diagnosis
-from qnn_ep.cli.arguments import add_model_arguments, user_path
+from qnn_ep.cli.arguments import add_min_sqnr_argument, add_model_arguments, user_path
 from qnn_ep.cli.output import Output
 
 
@@ -15,13 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=user_path, metavar="DIR", help="write culprit.onnx and culprit.npz here"
     )
-    parser.add_argument(
-        "--min-sqnr",
-        type=float,
-        default=0.0,
-        metavar="DB",
-        help="exit 1 if an output's signal-to-error ratio is lower (default: 0)",
-    )
+    add_min_sqnr_argument(parser)
     diagnosis.add_all_argument(parser, "layer")
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import qnn_ep
 from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.text import count
-from qnn_ep.cli.arguments import add_model_arguments, user_path
+from qnn_ep.cli.arguments import add_min_sqnr_argument, add_model_arguments, user_path
 from qnn_ep.cli.output import Output
 from qnn_ep.compiler.partition.plan import Refusal
 from qnn_ep.options import parse_options
@@ -35,14 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--out", type=user_path, metavar="Y.npz", help="save the outputs")
     parser.add_argument("--record", type=user_path, metavar="DIR", help="record the QNN calls")
-    parser.add_argument(
-        "--min-sqnr",
-        type=float,
-        default=0.0,
-        metavar="DB",
-        help="exit 1 if an output's signal-to-error ratio is lower (default: 0, error as large "
-        "as the signal)",
-    )
+    add_min_sqnr_argument(parser)
 
 
 def run(args: argparse.Namespace, out: Output) -> int:

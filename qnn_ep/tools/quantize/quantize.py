@@ -117,7 +117,7 @@ def quantize_file(
         search = RecipeSearch(judge, floor, write)
         with progress.step(f"Judging on {count(len(samples.held_out), 'other sample')}"):
             original = Candidate(
-                "float", [path for path in dict.fromkeys(files_read(model)) if path.is_file()]
+                "float", [x for x in dict.fromkeys(files_read(model)) if x.is_file()]
             )
             search.run_on_backend(search.add(original))
             for bits in (8, 16):

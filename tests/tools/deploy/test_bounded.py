@@ -1,6 +1,7 @@
 """`compile` with a bound for a size that depends on data."""
 
 import numpy as np
+import onnx
 import pytest
 from support import Model, assert_outputs, command, normal, open_session, reference
 from support.checks import qualcomm_session
@@ -44,7 +45,8 @@ def test_every_length_is_right_and_a_longer_one_fails(tmp_path, peer):
 def test_a_node_that_cannot_be_padded_stays_on_the_cpu(tmp_path):
     m = voice(tmp_path / "m.onnx", lambda m, x: m.Hardmax(x, axis=2, name="hardmax"))
     out = tmp_path / "out.onnx"
-    compiled = qnn_ep.compile_model(tmp_path / "m.onnx", out, bound=BOUND, inputs=m.feed)
+    with pytest.warns(qnn_ep.QnnWarning, match="needs fixed shapes"):
+        compiled = qnn_ep.compile_model(tmp_path / "m.onnx", out, bound=BOUND, inputs=m.feed)
     assert "hardmax" in compiled.cpu_nodes
     assert not [name for name in compiled.cpu_nodes if name.startswith(("first", "second"))]
     assert_outputs(open_session(out, allow_cpu=True), m.feed, reference(m), atol=0.03)
@@ -57,3 +59,12 @@ def test_a_bound_that_cannot_hold(tmp_path, bound, message):
     done = command("compile", str(m.save(tmp_path / "m.onnx")), "--bound", str(bound))
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
+
+
+@pytest.mark.filterwarnings("ignore:a compiled model needs fixed shapes:qnn_ep.QnnWarning")
+def test_a_list_of_cpu_nodes_holds_with_a_bound(tmp_path):
+    m, out = voice(tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    compiled = qnn_ep.compile_model(
+        tmp_path / "m.onnx", out, bound=BOUND, inputs=m.feed, cpu_nodes=["Sin", "Conv"]
+    )
+    assert {"Sin", "Conv"} <= {node.op_type for node in onnx.load(compiled.files[0]).graph.node}

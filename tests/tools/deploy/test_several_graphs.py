@@ -10,6 +10,8 @@ from onnx import helper
 from support import Model, assert_outputs, command, normal, reference
 from support.checks import qualcomm_session
 
+import qnn_ep
+
 NO_CPU = {"session.disable_cpu_ep_fallback": 1}
 
 
@@ -127,3 +129,12 @@ def test_bad_arguments_for_a_folder(folder, flags, message):
     done = command("compile", "chat", *flags, cwd=folder.parent)
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert sorted(folder.parent.rglob("*")) == before
+
+
+def test_python_compiles_a_folder_and_keeps_it_private(folder):
+    for file in folder.iterdir():
+        file.chmod(0o600)
+    out = folder.with_name("out")
+    first = qnn_ep.compile_model(folder, out, dims={"prompt": 4, "context": 16})
+    assert [x.files[0].name for x in (first, *first.others)] == ["prompt.onnx", "token.onnx"]
+    assert {file.stat().st_mode & 0o777 for file in out.iterdir()} == {0o600}

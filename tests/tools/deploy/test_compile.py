@@ -1,0 +1,64 @@
+"""`compile_model` does all that the command does."""
+
+import pytest
+from support import Model, assert_outputs, normal, open_session, python, reference, single
+
+import qnn_ep
+
+
+@pytest.fixture
+def layer(tmp_path):
+    m = Model()
+    m.MatMul(m.input(normal(3, 8), "x", ["rows", 8]), normal(8, 8))
+    m.save(tmp_path / "m.onnx")
+    return m
+
+
+def test_a_script_with_no_main_guard_compiles_for_several_chips(layer, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import qnn_ep\nprint('started')\n"
+        "first = qnn_ep.compile_model('m.onnx', 'c.onnx', dims={'rows': 3}, socs=['sm8650', 69])\n"
+        "print(*(f'{x.files[0]}:{x.soc_model}' for x in (first, *first.others)))\n"
+    )
+    printed = python("import runpy; runpy.run_path('script.py', run_name='__main__')", cwd=tmp_path)
+    assert printed.split() == ["started", "c_SM8650.onnx:57", "c_SM8750.onnx:69"]
+    session = open_session(tmp_path / "c_SM8650.onnx", soc_model=57)
+    assert_outputs(session, layer.feed, reference(layer))
+
+
+def test_shapes_are_a_list_of_dicts(layer, tmp_path):
+    shapes = [{"rows": 3}, {"rows": 5}]
+    first = qnn_ep.compile_model(
+        tmp_path / "m.onnx", tmp_path / "c.onnx", shapes=shapes, share_weights=False
+    )
+    assert [x.files[0].name for x in (first, *first.others)] == ["c_rows3.onnx", "c_rows5.onnx"]
+    assert_outputs(open_session(first.files[0]), layer.feed, reference(layer))
+
+
+def test_inputs_of_other_sizes_are_not_dropped_silently(layer, tmp_path):
+    with pytest.warns(qnn_ep.QnnWarning, match="another size for 'rows'"):
+        compiled = qnn_ep.compile_model(
+            tmp_path / "m.onnx", tmp_path / "c.onnx", inputs=layer.feed, dims={"rows": 4}
+        )
+    assert compiled.checked_on == "seeded inputs"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"socs": [57], "soc_model": 57}, "not both"),
+        ({"socs": ["SM865O"]}, "did you mean"),
+        ({"shapes": [{"rows": 2}], "tune": True}, "one shape of one ONNX file"),
+        ({"shapes": []}, "a size for each"),
+    ],
+)
+def test_bad_arguments(layer, tmp_path, keywords, message):
+    with pytest.raises(qnn_ep.InputError, match=message):
+        qnn_ep.compile_model(tmp_path / "m.onnx", tmp_path / "c.onnx", **keywords)
+
+
+def test_a_child_process_would_lack_the_users_builders(break_relu, tmp_path):
+    break_relu()
+    source = single("Relu", normal(4)).save(tmp_path / "m.onnx")
+    with pytest.raises(qnn_ep.InputError, match="lacks your builders"):
+        qnn_ep.compile_model(source, tmp_path / "c.onnx", socs=[57, 69])
