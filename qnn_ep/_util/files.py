@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
-import signal
 import stat
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
+from qnn_ep._util.scratch import on_termination
 from qnn_ep.errors import InputError
 
 # The files whose content goes into another. None is data from memory, which counts as private.
@@ -102,7 +101,7 @@ def atomic_write(path: Path, sources: Sources = ()) -> Iterator[Path]:
         folder = Path(tempfile.gettempdir()) if special else path.resolve().parent
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f".{path.name}.{os.urandom(4).hex()}.partial"
-        with _unwinding_on_sigterm():
+        with on_termination(partial.unlink):
             try:
                 partial.touch(0o600 if special else _mode(path) & permitted | 0o600, exist_ok=False)
                 mode = _mode(path, _mode(partial)) & permitted
@@ -134,36 +133,6 @@ def _mode(path: Path, default: int = 0o666) -> int:
 def _set_mode(path: Path, mode: int) -> None:
     with suppress(OSError):  # Some file systems have no modes.
         path.chmod(mode)
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A temporary folder that only its owner can read, and that SIGTERM does not leave behind."""
-    with _unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="qnn-ep-") as name:
-        yield Path(name)
-
-
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """SIGTERM still ends the process, but only after the block has cleaned up.
-
-    A program's own handler is left alone, and Python lets only the main thread set one.
-    """
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
-
-    def unwind(number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_IGN)  # A second one must not interrupt the cleaning.
-        raise SystemExit(128 + number)
-
-    signal.signal(signal.SIGTERM, unwind)
-    try:
-        yield
-    finally:
-        if signal.signal(signal.SIGTERM, signal.SIG_DFL) is signal.SIG_IGN:
-            signal.raise_signal(signal.SIGTERM)
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], read: Callable[[], Iterable[Path]]) -> None:

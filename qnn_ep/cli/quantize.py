@@ -35,13 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: Output) -> int:
-    from qnn_ep.tools.quantizer.quantize import quantize_file
+    from qnn_ep.tools.quantize.quantize import quantize_file
 
     options = dict(args.option)
     if args.soc and "soc_model" in options:
         raise InputError("give --soc or the option soc_model, not both")
     options |= {"soc_model": args.soc} if args.soc else {}
     result = quantize_file(
-        args.model, args.inputs, args.out, args.min_sqnr, None, args.report, options, out.progress
+        args.model, args.inputs, args.out, args.min_sqnr, None, args.report, options
     )
     return diagnosis.show(result, out, ok=result.ok)

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from qnn_ep._util.files import scratch_folder
 from qnn_ep._util.resources import python_executable
+from qnn_ep._util.scratch import scratch_folder
 from qnn_ep.errors import InputError
 from qnn_ep.saver import native
 from qnn_ep.saver.outcome import Outcome, read_outcome

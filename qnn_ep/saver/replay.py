@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qnn_ep._util import resources
-from qnn_ep._util.files import atomic_write, scratch_folder
+from qnn_ep._util.files import atomic_write
+from qnn_ep._util.scratch import scratch_folder
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.errors import InputError
 from qnn_ep.ir import chips

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from qnn_ep._util.files import scratch_folder
+from qnn_ep._util.scratch import scratch_folder
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.errors import InputError
 from qnn_ep.saver import values

@@ -60,7 +60,8 @@ def test_sigterm_ends_the_process_and_leaves_nothing(tmp_path):
     code = """if True:
         import signal
         from pathlib import Path
-        from qnn_ep._util.files import atomic_write, scratch_folder
+        from qnn_ep._util.scratch import scratch_folder
+from qnn_ep._util.files import atomic_write
         with scratch_folder() as folder, atomic_write(Path("out")) as partial:
             for file in (folder / "params.bin", partial):
                 file.write_bytes(b"weights")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
@@ -48,3 +48,20 @@ def part_of(graph: SourceGraph, nodes: Collection[SourceNode]) -> SourceGraph:
     inputs = (name for name in read if not graph.values[name].is_constant)
     outputs = (y for y in made if y in graph.output_names or not members >= {*graph.readers[y]})
     return replace(graph, nodes=ordered, inputs=tuple(inputs), outputs=tuple(outputs))
+
+
+def backward_slice(
+    last: Iterable[_AnyNode], producers: Mapping[str, _AnyNode], stops: Container[str] = ()
+) -> list[_AnyNode]:
+    """The `last` nodes and those that they depend on, nearest first, up to the values in `stops`.
+
+    Unlike `needed_for`, it visits no other node, and so suits many small slices of a large graph.
+    """
+    found = list(last)
+    seen = set(found)
+    for node in found:
+        for source in (producers.get(name) for name in node.reads if name not in stops):
+            if source is not None and source not in seen:
+                seen.add(source)
+                found.append(source)
+    return found

@@ -1,0 +1,82 @@
+"""The files that a model and its inputs consist of, and the files that the tools write."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from qnn_ep._util.files import Sources, atomic_write
+from qnn_ep._util.scratch import on_termination
+from qnn_ep.ir.source.messages import data_locations
+from qnn_ep.options import Options, Trait
+
+if TYPE_CHECKING:
+    import onnx
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+
+class EditedModel(NamedTuple):
+    """A serialized model that still uses the external data of the one that it was made from."""
+
+    content: bytes
+    folder: Path | None
+
+
+@contextmanager
+def output_file(path: Path, sources: Sources = ()) -> Iterator[Path]:
+    """As `atomic_write`, and a signal that ends the process leaves no part of the file."""
+    with ExitStack() as outermost, atomic_write(path, sources) as partial:
+        outermost.enter_context(on_termination(partial.unlink))
+        yield partial
+
+
+def files_read(*sources: object) -> Iterator[Path]:
+    """Of models and of inputs. One that is given in memory has none."""
+    for source in sources:
+        if isinstance(source, str | os.PathLike):
+            path = Path(source).expanduser()
+            yield from path.glob("**/input_*.pb") if path.is_dir() else (path, *_companions(path))
+
+
+def files_written_by(options: Options) -> Iterable[Path]:
+    """Not their folders: the recorder itself refuses one that has foreign files."""
+    return filter(None, options.having(Trait.WRITES_FILE).values())
+
+
+def _companions(path: Path) -> Iterator[Path]:
+    """A model's external weights and context binaries."""
+    import onnx
+
+    if path.suffix.lower() in (".npy", ".npz"):
+        return
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception:  # Whoever reads the file will say what is wrong with it.
+        return
+    names = {entry.value for entry in data_locations(model)}
+    for node in (node for node in model.graph.node if node.op_type == "EPContext"):
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        is_beside = "embed_mode" in attributes and not attributes["embed_mode"].i
+        if is_beside and "ep_cache_context" in attributes:
+            names.add(os.fsdecode(attributes["ep_cache_context"].s))
+    yield from (folder / name for folder in (path.parent, path.resolve().parent) for name in names)
+
+
+def follow_links(model: onnx.ModelProto, path: Path) -> Path:
+    """The folder of the model's external data, for when it is loaded from bytes.
+
+    A download cache links the model and its data into one other folder, under other names. Given
+    bytes, ONNX Runtime follows no such link, so the model is changed to name the real files.
+    """
+    folder, real = path.absolute().parent, path.resolve().parent
+    entries = list(data_locations(model))
+    targets = {name: (folder / name).resolve() for name in {entry.value for entry in entries}}
+    if not path.is_symlink() or not all(each.is_relative_to(real) for each in targets.values()):
+        return folder
+    for entry in entries:
+        entry.value = targets[entry.value].relative_to(real).as_posix()
+    return real
