@@ -19,7 +19,6 @@ import psutil
 from compare import family_mib
 
 import qnn_ep
-from qnn_ep.api import provider_of
 from qnn_ep.ir.sqnr import sqnr
 
 NEAR_TIE = 0.1  # Of the logits' standard deviation.
@@ -71,18 +70,17 @@ def main() -> None:
     session = qnn_ep.session(args.model, settings)
     reference = ort.InferenceSession(args.model, providers=["CPUExecutionProvider"])
     npu, cpu = Decoder(session, args.head_size), Decoder(reference, args.head_size)
-    tokens, graphs, figures, gaps = args.prompt, set(), [], []
+    tokens, figures, gaps = args.prompt, [], []
     for step in range(args.steps + 1):
         expected, actual = cpu.next_logits(tokens), npu.next_logits(tokens)
         wanted, picked = int(expected.argmax()), int(actual.argmax())
         figures.append(sqnr(expected, actual))
         if picked != wanted:
             gaps.append(float((expected[wanted] - expected[picked]) / expected.std()))
-        variants = (v for node in provider_of(session).nodes for v in node.variants)
-        graphs |= {v.executable.name for v in variants if v.executable}
         print(f"{step:4}: token {picked}, the CPU's {wanted}; {figures[-1]:.1f} dB", flush=True)
         tokens = [wanted]
-    print(f"{len(graphs)} graphs, {min(figures):.1f} dB at worst, {max(memory):.0f} MiB at most")
+    graphs = qnn_ep.state()[0].compilations
+    print(f"{graphs} graphs, {min(figures):.1f} dB at worst, {max(memory):.0f} MiB at most")
     print(f"other tokens: {len(gaps)}, behind by {max(gaps, default=0):.3f} deviations at most")
     sys.exit(max(gaps, default=0) > NEAR_TIE)
 

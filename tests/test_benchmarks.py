@@ -47,3 +47,9 @@ def test_a_sweep_shows_where_a_form_stops_winning():
     rows = run("sweeps.py", "shuffle_channels").stdout.splitlines()
     ratios = [float(cell) for cell in next(row for row in rows if "SoC 52" in row).split()[2:]]
     assert ratios[0] < 1 < ratios[-1]
+
+
+def test_the_host_is_timed_without_the_npu():
+    done = run("host_time.py", "image_padded")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert float(done.stdout.splitlines()[-1].split()[1]) > 0

@@ -61,7 +61,7 @@ def test_sigterm_ends_the_process_and_leaves_nothing(tmp_path):
         import signal
         from pathlib import Path
         from qnn_ep._util.scratch import scratch_folder
-from qnn_ep._util.files import atomic_write
+        from qnn_ep._util.files import atomic_write
         with scratch_folder() as folder, atomic_write(Path("out")) as partial:
             for file in (folder / "params.bin", partial):
                 file.write_bytes(b"weights")

@@ -124,8 +124,8 @@ class HostGraph(GraphBuilder):
                 starts = (self.size(Joined(parts[:count])) for count in range(len(parts)))
                 return self.Concat(*map(self.Add, map(self.sources, parts), starts), axis=0)
             case Merged((*others, last)) if others:
-                starts_ = self.Mul(self.sources(Merged(tuple(others))), self.size(last))
-                return self.flat(self.Add(self.column(starts_), self.sources(last)))
+                offsets = self.Mul(self.sources(Merged(tuple(others))), self.size(last))
+                return self.flat(self.Add(self.column(offsets), self.sources(last)))
             case Merged((only,)):
                 return self.sources(only)
         return self.smaller(self.indices(layout), self.Sub(self.size(layout), 1))

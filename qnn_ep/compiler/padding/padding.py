@@ -57,13 +57,11 @@ class Padding:
         builder.nodes += (_renamed(node, taken) for node in self.after.nodes)
         for name, value in self.outputs.items():
             # The checks add 0 to its shape, so that no optimizer takes them for unused.
-            shape_ = builder.Shape(made := taken.get(value, value))
+            sizes = builder.Shape(made := taken.get(value, value))
             for check in self.checks:
-                shape_ = builder.Add(shape_, check)
-            inputs = builder.Reshape(made, shape_)
-            builder.nodes.append(
-                SourceNode("Identity", (inputs,), (name,), name=builder.new_name())
-            )
+                sizes = builder.Add(sizes, check)
+            y = builder.Reshape(made, sizes)
+            builder.nodes.append(SourceNode("Identity", (y,), (name,), name=builder.new_name()))
         return replace(source, nodes=builder.nodes, values=builder.values)
 
 

@@ -22,7 +22,7 @@ from qnn_ep.errors import BackendError, InputError, Unsupported
 from qnn_ep.ir.source import DTYPES, PACKED, SourceGraph, SourceNode, Value, array_value, messages
 from qnn_ep.ir.source.cpu import ORT_ERRORS, CpuGraph
 from qnn_ep.ir.source.kinds import PRODUCTS
-from qnn_ep.ir.source.slicing import needed_for
+from qnn_ep.ir.source.slicing import computed_from, needed_for
 from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.run.buckets import require_no_leak
 from qnn_ep.tools.measure.runners import Cpu
@@ -33,14 +33,16 @@ from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode, array_of
 # The operators whose result's size depends on data, with the axis that has that size.
 _SIZED_BY_DATA = {"NonMaxSuppression": 0, "NonZero": 1, "Range": 0}
 _OBSERVED_SIZES = 23, 37, 53  # Primes, so that sizes look alike only if they are related.
-MOST_BOUND = 4096  # The host's part is worked out for every size up to the bound.
+MOST_BOUND = 4096  # The model is run at the bound, which every later run takes the time of.
 
 
 def sizing_node(graph: OnnxGraph) -> OnnxNode | None:
     """The last node whose result's size depends on data, and that has a layer after it."""
     for node in reversed(graph.nodes):
         is_of_data = node.op in _SIZED_BY_DATA and not graph.static.issuperset(node.outputs)
-        if is_of_data and any(each.op in PRODUCTS for each in _after(graph, node)):
+        if is_of_data and any(
+            each.op in PRODUCTS for each in computed_from(node.outputs, graph.nodes)
+        ):
             return node
     return None
 
@@ -52,7 +54,7 @@ def bounded(graph: OnnxGraph, bound: int, feed: Mapping[str, Array]) -> EditedMo
     if not (root := sizing_node(graph)):
         ops = ", ".join(_SIZED_BY_DATA)
         raise InputError(f"the bound is of no use: no layer comes after a size from {ops}")
-    tail = _after(graph, root)
+    tail = computed_from(root.outputs, graph.nodes)
     tail = _without_makers(tail, (n for n in tail if n.is_random or _has_subgraph(n)))
     reason = "each comes before a random node or a subgraph"
     while any(node.op in PRODUCTS for node in tail):
@@ -68,15 +70,6 @@ def bounded(graph: OnnxGraph, bound: int, feed: Mapping[str, Array]) -> EditedMo
 
 def _has_subgraph(node: OnnxNode) -> bool:
     return any(isinstance(value, onnx_ir.Graph) for value in node.attributes.values())
-
-
-def _after(graph: OnnxGraph, root: OnnxNode) -> list[OnnxNode]:
-    reached, found = set(root.outputs), []
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.reads):
-            reached.update(node.outputs)
-            found.append(node)
-    return found
 
 
 def _without_makers(nodes: Sequence[OnnxNode], leaving: Iterable[OnnxNode]) -> list[OnnxNode]:
@@ -104,7 +97,11 @@ def _padded(
     # An axis of one element broadcasts, and so needs another graph.
     padding = pad_graph(source, host, observations, symbols, Bucket((2,) * len(most), most))
     whole = padding.joined(source)
-    require_no_leak(source, middle, CpuGraph(whole).run({**whole.values, **middle}))
+    try:
+        results = CpuGraph(whole).run({**whole.values, **middle})
+    except ORT_ERRORS as error:
+        raise Unsupported(f"it does not serve half the bound: {error}") from None
+    require_no_leak(source, middle, results)
     return whole
 
 

@@ -293,3 +293,63 @@ def test_a_cache_grows_without_compiling_and_only_new_rows_leave_the_npu(name):
     )
     assert rows < 200  # A buffer is cropped from the first run on.
     assert all(np.prod(y.shape) <= 64 for y in one.checked.pieces.variants[0].outputs.values())
+
+
+def at_index(m, x):
+    return m.given(lambda n, **_: np.array([n - 1]), 1)
+
+
+PICKS = {
+    "an input": lambda m, x: m.Gather(x, at_index(m, x), axis=1),
+    "computed": lambda m, x: m.Gather(x, m.Abs(at_index(m, x)), axis=1),
+    "elements": lambda m, x: m.GatherElements(x, m.Expand(at_index(m, x), [2, 1, 8]), axis=1),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_an_index_into_the_padding_is_an_error(name):
+    m = Changing()
+    PICKS[name](m, m.Relu(m.floats(2, "n", 8)))
+    session = open_session(m, shape_buckets=32)
+    for n in LENGTHS:
+        feed = feed_for(m, {"n": n}, n)
+        assert_outputs(session, feed, reference(m, feed))
+    for index in (n, 31, -n - 1):
+        with pytest.raises(Exception, match=r"an index of 'Gather.*' is out of range"):
+            session.run(None, feed | {"given0": np.array([index])})
+    assert_outputs(session, feed, reference(m, feed))
+
+
+def test_a_sequence_length_into_the_padding_is_an_error():
+    m = Changing()
+    lengths = m.given(lambda n, **_: np.int32([n - 1]), 1)
+    m.RNN(m.floats("n", 1, 8), normal(1, 4, 8), normal(1, 4, 4), None, lengths, hidden_size=4)
+    session = open_session(m, shape_buckets="n=32")
+    for n in LENGTHS:
+        session.run(None, feed := feed_for(m, {"n": n}, n))
+    with pytest.raises(Exception, match="a length is beyond the input"):
+        session.run(None, feed | {"given0": np.int32([n + 1])})
+
+
+def test_padded_tokens_stay_on_a_rotary_table():
+    m, angles = Changing(), normal(48, 4)
+    first = m.given(lambda n, **_: np.array([48 - n]), 1)
+    m.RotaryEmbedding(m.floats(2, "n", 16), first, np.cos(angles), np.sin(angles), **CONTRIB)
+    check_padded(m)
+
+
+def test_padded_tokens_stay_on_the_rotary_table_of_an_attention():
+    m = Changing()
+    grouped("p", is_packed=False)(m)
+    steps = [{"n": n, "p": p} for n, p in [(5, 0), (7, 200), (3, 253), (9, 247)]]
+    node = run_sizes(m, steps)
+    assert (node.bucketing.refusal, len(node.runners)) == ("", 2)
+
+
+@pytest.mark.parametrize("opset", [7, 9, 11])
+def test_an_old_opset_is_padded_too(opset):
+    m = Changing(opset)
+    x = m.Relu(m.floats("n", 2, 4))
+    sizes = m.Concat(m.size(x, 0), [-1], axis=0)
+    m.MatMul(m.Reshape(x, sizes), normal(8, 8))
+    check_padded(m, shape_buckets="n=32")

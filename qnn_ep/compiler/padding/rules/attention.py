@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from qnn_ep.compiler.registry import require
 from qnn_ep.ir.source import ELEMENT_TYPES, SourceNode
 
 _CONTRIB = "com.microsoft"
+# In bytes. Slicing a buffer costs the NPU up to 50,000 cycles, in which the host copies more.
+_CHEAPER_TO_COPY = 256 << 10
 
 
 def _sequence(
@@ -258,8 +261,10 @@ def _buffer(p: Padder, cache: str, batch: Layout, room: int) -> Padded:
     if not p.bucket.capacity(length):
         zeros = host.Expand(np.zeros((), dtype), list(p.bucket.shape(layouts)))
         return p.feed(zeros, layouts, dtype)
-    if isinstance(length, int) and length >= room and not p.bucket.is_padded(batch):
-        whole = p.operand(cache, (batch, heads, length, depth))  # The host need not copy it.
+    is_small = prod(p.bucket.shape(layouts)) * dtype.itemsize <= _CHEAPER_TO_COPY
+    is_there = isinstance(length, int) and length >= room and not p.bucket.is_padded(batch)
+    if is_there and (length == room or not is_small):
+        whole = p.operand(cache, (batch, heads, length, depth))  # The NPU reads it where it is.
         return whole if length == room else _columns(p, whole, 2, 0, room)
     rows = host.smaller(host.indices(room), host.Sub(host.size(length), 1))
     return p.feed(host.Gather(host.pad(cache, (batch,)), rows, axis=2), layouts, dtype)
