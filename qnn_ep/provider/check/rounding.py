@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from qnn_ep.ir.source import ELEMENT_TYPES, SourceGraph, SourceNode, Value, array_value
+from qnn_ep.ir.source.builder import GraphBuilder
 from qnn_ep.ir.tensor import FLOAT32, HALF_MAX, Array
 
 # Inputs of the graph, each 0 or 1. They switch on one kind of disturbance.
@@ -42,72 +42,53 @@ def _channel_axis(graph: SourceGraph, dequantize: SourceNode) -> int | None:
     return axes.get(product.op)
 
 
-class _Disturber:
+class _Disturber(GraphBuilder):
     def __init__(self, graph: SourceGraph) -> None:
+        super().__init__("qnn_ep/rounding", {**graph.values, **switches("")})
         self._graph = graph
-        self._nodes: list[SourceNode] = []
-        self._values = {**graph.values, **switches("")}
 
     def run(self, unit_outputs: Collection[str]) -> SourceGraph:
         graph = self._graph
-        current = {name: self._rounded(name, name) for name in graph.inputs}
+        current = {name: self._rounded(name) for name in graph.inputs}
         unquantized: dict[str, str] = {}
         for node in graph.nodes:
             inputs = [current.get(name, name) for name in node.inputs]
             if node.op == "QuantizeLinear":
-                inputs[0] = unquantized[node.outputs[0]] = self._rounded(inputs[0], node.inputs[0])
-            self._nodes.append(replace(node, inputs=tuple(inputs)))
+                inputs[0] = unquantized[node.outputs[0]] = self._rounded(inputs[0])
+            self.nodes.append(replace(node, inputs=tuple(inputs)))
             for name in filter(None, node.outputs):
                 y = self._without_masked(name, inputs[0]) if node.op == "Softmax" else name
                 if node.op != "DequantizeLinear":
-                    y = self._rounded(y, name) if name in unit_outputs else y
+                    y = self._rounded(y) if name in unit_outputs else y
                 elif source := unquantized.get(node.inputs[0]):
                     y = self._with_residue(node, source)
                 elif (axis := _channel_axis(graph, node)) is not None:
                     y = self._rounded_afresh(node, axis)
                 current[name] = y
         outputs = tuple(current[name] for name in graph.outputs)
-        return replace(graph, nodes=self._nodes, values=self._values, outputs=outputs)
+        return replace(graph, nodes=self.nodes, values=self.values, outputs=outputs)
 
-    def _add(self, op: str, *operands: str | float, **attributes: Any) -> str:
-        inputs = tuple(x if isinstance(x, str) else self._constant(x) for x in operands)
-        self._nodes.append(SourceNode(op, inputs, (f"qnn_ep/{len(self._nodes)}",), attributes))
-        return self._nodes[-1].outputs[0]
+    def _plus(self, x: str, error: str, switch: str) -> str:
+        """`error` is float32."""
+        return self.Add(x, self.cast(self.Mul(error, switch), np.dtype(self.values[x].dtype)))
 
-    def _constant(self, number: float) -> str:
-        name = f"qnn_ep/number {number}"
-        self._values[name] = replace(array_value(name, np.array(number, FLOAT32)), is_constant=True)
-        return name
-
-    def _as_single(self, x: str, like: str) -> str:
-        is_single = self._graph.values[like].dtype == FLOAT32
-        return x if is_single else self._add("Cast", x, to=ELEMENT_TYPES[FLOAT32])
-
-    def _plus(self, x: str, like: str, error: str, switch: str) -> str:
-        """`error` is float32, and `like` is the graph's own value that has the type of `x`."""
-        value, error = self._graph.values[like], self._add("Mul", error, switch)
-        if value.dtype != FLOAT32:
-            error = self._add("Cast", error, to=value.element_type)
-        return self._add("Add", x, error)
-
-    def _rounded(self, x: str, like: str) -> str:
+    def _rounded(self, x: str) -> str:
         """To 11 bits, but with no overflow: that is a fault, which the floor must not excuse."""
-        value = self._graph.values[like]
+        value = self.values[x]
         if value.dtype is None or value.dtype.kind != "f" or value.is_constant:
             return x
-        add = self._add
-        held = add("Min", add("Max", self._as_single(x, like), -HALF_MAX), HALF_MAX)
-        scaled = add("Mul", held, _SPLITTER)
-        rounded = add("Sub", scaled, add("Sub", scaled, held))
-        return self._plus(x, like, add("Sub", rounded, held), IN_HALF)
+        held = self.Min(self.Max(self.cast(x, FLOAT32), -HALF_MAX), HALF_MAX)
+        scaled = self.Mul(held, _SPLITTER)
+        rounded = self.Sub(scaled, self.Sub(scaled, held))
+        return self._plus(x, self.Sub(rounded, held), IN_HALF)
 
     def _with_residue(self, dequantize: SourceNode, source: str) -> str:
         """With what quantizing `source` has rounded away, though not what it has clipped."""
-        add, y, scale = self._add, dequantize.outputs[0], dequantize.inputs[1]
-        half_step = add("Mul", add("ReduceMax", self._as_single(scale, scale), keepdims=0), 0.5)
-        residue = add("Sub", self._as_single(source, y), self._as_single(y, y))
-        bounded = add("Min", add("Max", residue, add("Neg", half_step)), half_step)
-        return self._plus(y, y, bounded, UNQUANTIZED)
+        y, scale = dequantize.outputs[0], dequantize.inputs[1]
+        half_step = self.Mul(self.ReduceMax(self.cast(scale, FLOAT32), keepdims=0), 0.5)
+        residue = self.Sub(self.cast(source, FLOAT32), self.cast(y, FLOAT32))
+        bounded = self.Min(self.Max(residue, self.Neg(half_step)), half_step)
+        return self._plus(y, bounded, UNQUANTIZED)
 
     def _rounded_afresh(self, dequantize: SourceNode, axis: int) -> str:
         """HTP holds each channel of such weights in 127 steps on either side of zero."""
@@ -121,11 +102,10 @@ class _Disturber:
             return np.asarray((np.rint(steps / coarser) * coarser - steps) * scale.tensor.item())
 
         name = f"qnn_ep/error of {y}"
-        self._values[name] = Value(name, ELEMENT_TYPES[FLOAT32], FLOAT32, stored.shape, True, error)
-        return self._plus(y, y, name, UNQUANTIZED)
+        self.values[name] = Value(name, ELEMENT_TYPES[FLOAT32], FLOAT32, stored.shape, True, error)
+        return self._plus(y, name, UNQUANTIZED)
 
     def _without_masked(self, y: str, scores: str) -> str:
         """Masked keys get no weight. That changes only the meaningless rows in which all are."""
-        is_masked = self._add("Less", self._as_single(scores, y), _MASKED)
-        minus = self._add("Neg", self._add("Cast", is_masked, to=ELEMENT_TYPES[FLOAT32]))
-        return self._plus(y, y, self._add("Mul", minus, self._as_single(y, y)), WITHOUT_MASKED)
+        minus = self.Neg(self.cast(self.Less(self.cast(scores, FLOAT32), _MASKED), FLOAT32))
+        return self._plus(y, self.Mul(minus, self.cast(y, FLOAT32)), WITHOUT_MASKED)
