@@ -153,18 +153,16 @@ OPTIMIZATIONS = (
 # Faults between neighbours. They wait until nothing else will bring two ops together.
 FINAL = _rules(
     Stage.FINAL,
-    # These replace ops or reorder operands.
-    *(
-        arithmetic,
-        conv,
-        element_types,
-        indexing,
-        normalization,
-        products,
-        quantized_edges,
-        sampling,
-        merged_arithmetic,
-    ),
+    # All but the last replace ops or reorder operands.
+    arithmetic,
+    conv,
+    element_types,
+    indexing,
+    normalization,
+    products,
+    quantized_edges,
+    sampling,
+    merged_arithmetic,
     merged_moves,  # It only adds barriers, and must see the Tiles, Concats and Gathers made above.
 )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -64,6 +64,16 @@ class Graph:
             for tensor in node.inputs:
                 readers[tensor].append(node)
         return readers
+
+    def leading_to(
+        self, is_goal: Callable[[Node], bool], passes_on: Callable[[Node], bool]
+    ) -> set[Tensor]:
+        """The tensors that reach a goal, directly or by way of nodes that pass them on."""
+        found: set[Tensor] = set()
+        for node in reversed(self.nodes):
+            if is_goal(node) or (passes_on(node) and not found.isdisjoint(node.outputs)):
+                found.update(node.inputs)
+        return found
 
     def with_own_data(self) -> Graph:
         """With a copy of each constant, as the backend stores it."""

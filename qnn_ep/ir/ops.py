@@ -11,6 +11,8 @@ from qnn_ep.ir.tensor import DType
 U32, I32, F32, FLAG = np.dtype("u4"), np.dtype("i4"), np.dtype("f4"), np.dtype(bool)
 LIKE_INPUT = None  # The parameter has the stored type of the op's first input.
 HARD_SIGMOID = 2  # An `operation` of ElementWiseNeuron.
+# The parameters of a Conv2d that stands for a matrix product.
+POINTWISE = {"stride": (1, 1), "pad_amount": ((0, 0), (0, 0)), "dilation": (1, 1), "group": 1}
 
 
 class Layout(Enum):

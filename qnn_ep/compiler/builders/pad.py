@@ -45,11 +45,8 @@ def pad(
         return _bordered(b, x, growth, value)
     require(x.size, f"an empty tensor cannot be padded in {mode} mode")
     mirrors_once = all(max(pair) < size for pair, size in zip(growth, x.shape, strict=True))
-    if (
-        x.is_float
-        and x.rank <= MAX_RANK
-        and (mode == "edge" or (mode == "reflect" and mirrors_once))
-    ):
+    has_scheme = mode == "edge" or (mode == "reflect" and mirrors_once)
+    if x.is_float and x.rank <= MAX_RANK and has_scheme:
         shape = [size + sum(pair) for size, pair in zip(x.shape, growth, strict=True)]
         scheme = EDGE if mode == "edge" else REFLECT
         return b.emit(Op.Pad, x, shape=shape, scheme=scheme, pad_amount=growth)

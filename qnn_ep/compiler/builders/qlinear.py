@@ -125,11 +125,9 @@ def _binary(op: str) -> Callable[..., Tensor]:
     ) -> Tensor:
         # The schema demands these three; only Python's order of defaults makes them optional.
         assert y is not None and y_scale is not None and z_scale is not None  # noqa: PT018
-        operands = (
-            _activation(b, x, x_scale, x_zero_point),
-            _activation(b, y, y_scale, y_zero_point),
-        )
-        return _result(b, getattr(b.onnx, op)(*operands), z_scale, z_zero_point, x)
+        left = _activation(b, x, x_scale, x_zero_point)
+        right = _activation(b, y, y_scale, y_zero_point)
+        return _result(b, getattr(b.onnx, op)(left, right), z_scale, z_zero_point, x)
 
     return build
 

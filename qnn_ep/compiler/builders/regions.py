@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from qnn_ep.compiler.toolkit import Const, Emitter, Op, Tensor, builder, require
+from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.maths import add, at_least, multiply, reduced, require_float, subtract
-from qnn_ep.compiler.toolkit.points import MAX_SIDE, clipped_to, sampled, taps_at
+from qnn_ep.compiler.toolkit.points import MAX_SIDE, sampled, taps_at
 from qnn_ep.compiler.toolkit.taps import gather_taps, weighted_taps
 from qnn_ep.compiler.toolkit.window import Window, per_axis
 from qnn_ep.ir.tensor import FLOAT32, Array
@@ -68,10 +69,10 @@ def _samples(
     which_bin, sample = np.indices((bins, max(1, int(counts.max())))).reshape(2, -1)
     divisors = np.maximum(counts, 1)
     position = add(b, start, multiply(b, extent, (which_bin + (sample + 0.5) / divisors) / bins))
-    near = b.emit(Op.ElementWiseEqual, clipped_to(b, position, -1, size), position)
+    near = b.emit(Op.ElementWiseEqual, Calc(b).clip(position, -1, size), position)
     share = multiply(b, b.cast(near, FLOAT32), (sample < counts) / divisors)
-    taps = taps_at(b, clipped_to(b, position, 0, size - 1), "linear")
-    return [(clipped_to(b, at, 0, size - 1), multiply(b, share, weight)) for at, weight in taps]
+    taps = taps_at(b, Calc(b).clip(position, 0, size - 1), "linear")
+    return [(Calc(b).clip(at, 0, size - 1), multiply(b, share, weight)) for at, weight in taps]
 
 
 def _bins(start: int, end: int, count: int, size: int) -> tuple[Array, Array]:

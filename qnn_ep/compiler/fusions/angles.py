@@ -49,9 +49,8 @@ def _phase_unit(
     varying = [name for name in root.inputs if name not in known]
     if len(varying) != 1 or (root.op == "Div" and varying[0] != root.inputs[0]):
         return None
-    if (root.op == "MatMul" and not _is_outer_product(graph, root)) or not _is_angle(
-        graph.whole, root
-    ):
+    is_elementwise = root.op != "MatMul" or _is_outer_product(graph, root)
+    if not is_elementwise or not _is_angle(graph.whole, root):
         return None
     chain, name = [root], varying[0]
     while _is_float(graph, name):

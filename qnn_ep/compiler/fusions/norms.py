@@ -81,15 +81,17 @@ _LENGTH = P("ReduceL2", "x", ..., name="length")
 _FLOORED = OneOf(P("Clip", _LENGTH, "epsilon"), P("Max", _LENGTH, "epsilon"))
 
 
-@fusion(P("Div", "x", OneOf(_FLOORED, P("Expand", _FLOORED, "shape"))))
-def l2_norm(match: Match) -> list[SourceNode] | None:
-    """PyTorch's `normalize`. Its floor only keeps zero from being divided by zero."""
+def _unit_length(match: Match) -> list[SourceNode] | None:
     axes, epsilon = _reduced_axes(match, "length"), match.number("epsilon", beside="x")
     if axes is None or len(axes) > 1 or epsilon is None or not 0 < epsilon <= _TINY_EPSILON:
         return None
-    if "shape" in match and not _is_shape_of_x(match):
-        return None
     return [SourceNode("LpNormalization", (match["x"],), match.root.outputs, {"axis": axes[0]})]
+
+
+@fusion(P("Div", "x", OneOf(_FLOORED, P("Expand", _FLOORED, "shape"))))
+def l2_norm(match: Match) -> list[SourceNode] | None:
+    """PyTorch's `normalize`. Its floor only keeps zero from being divided by zero."""
+    return None if "shape" in match and not _is_shape_of_x(match) else _unit_length(match)
 
 
 _SQUARES = OneOf(
@@ -102,12 +104,7 @@ _ROOT = P("Sqrt", OneOf(P("Max", _SQUARES, "epsilon"), P("Clip", _SQUARES, "epsi
 @fusion(P("Mul", "x", OneOf(P("Reciprocal", _ROOT), P("Div", 1.0, _ROOT))), P("Div", "x", _ROOT))
 def tensorflow_l2_norm(match: Match) -> list[SourceNode] | None:
     """TensorFlow's `l2_normalize`, whose floor is under the root."""
-    axes, epsilon = _reduced_axes(match, "length"), match.number("epsilon", beside="x")
-    if axes is None or len(axes) > 1 or epsilon is None or not 0 < epsilon <= _TINY_EPSILON:
-        return None
-    if not match.is_float_of_full_rank("x"):
-        return None
-    return [SourceNode("LpNormalization", (match["x"],), match.root.outputs, {"axis": axes[0]})]
+    return _unit_length(match) if match.is_float_of_full_rank("x") else None
 
 
 def _is_shape_of_x(match: Match) -> bool:

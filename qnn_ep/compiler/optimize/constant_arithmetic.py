@@ -150,10 +150,9 @@ def reciprocals(b: Editor, node: Node) -> Outputs:
 
 def _feeding_a_step(graph: Graph) -> set[Tensor]:
     """The tensors whose last bit may decide a rounding or a comparison: 6 / 3 must stay 2."""
-    found: set[Tensor] = set()
-    for node in reversed(graph.nodes):
-        passes_on = node.op not in _MIXING and not found.isdisjoint(node.outputs)
-        is_step = node.op in _STEPWISE and not (node.op is Op.Cast and node.output.is_float)
-        if passes_on or is_step or node.op.predicate:
-            found.update(node.inputs)
-    return found
+
+    def is_step(node: Node) -> bool:
+        stays_float = node.op is Op.Cast and node.output.is_float
+        return node.op.predicate or (node.op in _STEPWISE and not stays_float)
+
+    return graph.leading_to(is_step, lambda node: node.op not in _MIXING)

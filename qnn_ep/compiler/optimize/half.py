@@ -32,9 +32,8 @@ def _is_single(x: Tensor) -> bool:
 def half_weights(graph: Graph, rewriter: Rewriter) -> Graph:
     """Hands float32 weights and the ops on them over as float16, which saves memory."""
     weights = {x for node in graph.nodes for x in node.inputs if x.is_constant and _is_single(x)}
-    return (
-        _InHalf(graph, rewriter).run() if sum(x.size for x in weights) >= _MANY_WEIGHTS else graph
-    )
+    has_many = sum(x.size for x in weights) >= _MANY_WEIGHTS
+    return _InHalf(graph, rewriter).run() if has_many else graph
 
 
 class _InHalf(StandInWalk[Tensor]):

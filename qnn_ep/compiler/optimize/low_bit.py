@@ -16,6 +16,7 @@ from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_DEPTH, chip
 from qnn_ep.ir.encodings import INT8, Grid, bias_constant, centred, real
 from qnn_ep.ir.graph import Node
+from qnn_ep.ir.ops import POINTWISE
 from qnn_ep.ir.tensor import FLOAT16, HALF_MAX, Array, Blocks, BlockScales, Encoding
 
 MANY_WEIGHTS = 1 << 16  # Fewer are read in too few cycles to matter.
@@ -53,10 +54,8 @@ def low_bit_weights(b: Editor, node: Node) -> Outputs:
 
 def _convolved(b: Editor, x: Tensor, w: Tensor, bias: list[Tensor], like: Tensor) -> Tensor:
     kernel = w if w.rank == 4 else b.with_rank(b.transpose(w, (1, 0)), 4)
-    (y,) = b.emit_into(
-        Op.Conv2d, [b.with_rank(x, 4), kernel, *bias], [like.like((1, 1, *like.shape))],
-        stride=(1, 1), pad_amount=((0, 0), (0, 0)), dilation=(1, 1), group=1,
-    )  # fmt: skip
+    inputs = [b.with_rank(x, 4), kernel, *bias]
+    (y,) = b.emit_into(Op.Conv2d, inputs, [like.like((1, 1, *like.shape))], **POINTWISE)
     return b.reshape(y, like.shape)
 
 

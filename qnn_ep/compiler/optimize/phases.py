@@ -130,12 +130,8 @@ def space_to_depth(b: Editor, node: Node) -> Outputs:
     """Runs a convolution of stride 2 with stride 1, on blocks of 2 by 2 pixels."""
     x, w = node.inputs[:2]
     batch, height, width, channels = x.shape
-    if (
-        node.params["stride"] != (2, 2)
-        or height % 2
-        or width % 2
-        or not _is_ungrouped_and_constant(node)
-    ):
+    is_even = height % 2 == width % 2 == 0
+    if not (node.params["stride"] == (2, 2) and is_even and _is_ungrouped_and_constant(node)):
         return None
     if channels > _IMAGE_CHANNELS or min(w.shape[:2]) < 3 or min(height, width) < _IMAGE_SIDE:
         return None
@@ -249,8 +245,6 @@ class _Phases(View):
 
     def emit(self, node: Node) -> list[Tensor]:
         x, shape = node.inputs[0], _blocked(node.output)
-        if node.op is Op.Reshape:
-            return [self.stand_in(x)]
         if node.op is Op.Conv2d:
             across = _forward(node, 1, _PHASES)
             return [_convolve(self.b, node, self.stand_in(x), _FLAT, across, shape)]
@@ -259,6 +253,3 @@ class _Phases(View):
 
     def enter(self, x: Tensor) -> Tensor:
         return self.edge.reshape(x, _blocked(x))
-
-    def leave(self, stand_in: Tensor, x: Tensor) -> Tensor:
-        return self.edge.reshape(stand_in, x.shape)

@@ -13,7 +13,7 @@ from qnn_ep.compiler.toolkit import Op
 from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_HEIGHT
 from qnn_ep.ir.graph import Graph, Node, is_move
-from qnn_ep.ir.ops import Layout
+from qnn_ep.ir.ops import POINTWISE, Layout
 from qnn_ep.ir.tensor import Shape, Tensor
 
 # On fewer rows, or fewer input times output channels, the cycle estimate shows no gain.
@@ -135,8 +135,6 @@ class _Rows(View):
     def emit(self, node: Node) -> list[Tensor]:
         op, params = node.op, dict(node.params)
         x, *others = node.inputs
-        if op is Op.Reshape:
-            return [self.stand_in(x)]
         if op.layout is Layout.ELEMENTWISE or op is Op.Concat:
             inputs = [self.stand_in(z) if _rows(z) > 1 else self.real(z) for z in node.inputs]
         elif op is Op.Conv2d:
@@ -145,8 +143,7 @@ class _Rows(View):
         elif op is Op.FullyConnected:
             kernel = self.b.with_rank(self.b.transpose(others[0], (1, 0)), 4)
             inputs, op = [self.stand_in(x), kernel, *others[1:]], Op.Conv2d
-            params = {"stride": (1, 1), "pad_amount": ((0, 0), (0, 0)), "dilation": (1, 1)}
-            params["group"] = 1
+            params = dict(POINTWISE)
         else:
             inputs = [self.stand_in(x), *map(self.real, others)]
         if "axis" in params:
@@ -229,8 +226,6 @@ class _OneSequence(View):
 
     def emit(self, node: Node) -> list[Tensor]:
         x, y = node.inputs[0], node.output
-        if node.op is Op.Reshape:
-            return [self.stand_in(x)]
         if node.op.layout is Layout.ELEMENTWISE:
             inputs = [self.stand_in(z) if z.rank > 1 else self.real(z) for z in node.inputs]
         else:
@@ -240,6 +235,3 @@ class _OneSequence(View):
 
     def enter(self, x: Tensor) -> Tensor:
         return self.edge.reshape(x, (-1, x.shape[-1]))
-
-    def leave(self, stand_in: Tensor, x: Tensor) -> Tensor:
-        return self.edge.reshape(stand_in, x.shape)

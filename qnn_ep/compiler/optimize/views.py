@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from qnn_ep.compiler.stand_ins import StandInWalk
 from qnn_ep.ir.graph import Graph, Node
+from qnn_ep.ir.ops import Op
 from qnn_ep.ir.tensor import Tensor
 
 
@@ -24,12 +25,16 @@ class View(StandInWalk[Tensor]):
 
     @abstractmethod
     def emit(self, node: Node) -> Sequence[Tensor]:
-        """Emit the node in the view, and return the stand-ins of its outputs."""
+        """Emit a node other than a Reshape in the view, and return its outputs' stand-ins."""
 
     def move(self, node: Node) -> Mapping[Tensor, Tensor] | None:
         if node not in self._chosen:
             return None
-        return dict(zip(node.outputs, self.emit(node), strict=True))
+        stand_ins = [self.stand_in(node.inputs[0])] if node.op is Op.Reshape else self.emit(node)
+        return dict(zip(node.outputs, stand_ins, strict=True))
+
+    def leave(self, stand_in: Tensor, x: Tensor) -> Tensor:
+        return self.edge.reshape(stand_in, x.shape)
 
     def run(self) -> Graph:
         """All or nothing: a node that cannot follow would cost two conversions."""

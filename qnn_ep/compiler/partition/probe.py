@@ -19,9 +19,9 @@ import numpy as np
 
 from qnn_ep.compiler.partition.samples import Sample, resolve_symbols
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
+from qnn_ep.ir.source.kinds import READS_ONLY_SHAPES
 from qnn_ep.ir.tensor import Shape, Tensor
 
-_READS_ONLY_SHAPES = ("Shape", "Size")
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 _MAX_SHAPE_VALUE_ELEMENTS = 1024  # A larger one is data, such as a mask, and stays an input.
 # What a probe may spend on running nodes: the bytes of all that they make, and the time.
@@ -40,7 +40,7 @@ def shape_derived(graph: SourceGraph) -> set[str]:
     derived: set[str] = set()
     for node in graph.nodes:
         is_pure = node.reads and not node.op.startswith(_RANDOM)
-        if node.op in _READS_ONLY_SHAPES or (is_pure and known.issuperset(node.reads)):
+        if node.op in READS_ONLY_SHAPES or (is_pure and known.issuperset(node.reads)):
             known.update(node.outputs)
             derived.update(node.outputs)
     return derived
@@ -210,7 +210,7 @@ class Probe:
             needed -= made
             nodes.append(node)
             for name in node.reads:
-                is_unread = node.op in _READS_ONLY_SHAPES and self._is_settled(name)
+                is_unread = node.op in READS_ONLY_SHAPES and self._is_settled(name)
                 (given if is_unread or self._known(name) else needed).add(name)
         given = (given | needed) - {name for node in nodes for name in node.outputs}
         fresh = (n for n in given if not graph.values[n].is_constant and n not in self._computed)

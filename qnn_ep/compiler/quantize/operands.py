@@ -125,13 +125,10 @@ def _centred_by_channel(w: Tensor, axis: int | None) -> Tensor:
         return w
     stored, others = w.value, tuple(i for i in range(w.rank) if i != axis)
     _, scale, zero_point = Grid.of(w)
-    above, below = (
-        stored.max(others).astype(int) - zero_point,
-        zero_point - stored.min(others).astype(int),
-    )
-    return symmetric_constant(
-        w, INT8, scale * np.maximum(1, np.maximum(above / 127, below / 128)), axis
-    )
+    above = stored.max(others).astype(int) - zero_point
+    below = zero_point - stored.min(others).astype(int)
+    stretch = np.maximum(1, np.maximum(above / 127, below / 128))
+    return symmetric_constant(w, INT8, scale * stretch, axis)
 
 
 def _rounded_weights(

@@ -11,16 +11,13 @@ from typing import TypeAlias
 import numpy as np
 
 from qnn_ep.compiler.emitter import Emitter
+from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.maths import add, multiply, subtract, total
 from qnn_ep.ir.ops import Op
 from qnn_ep.ir.tensor import INT32, Tensor
 
 MAX_SIDE = 1024  # Half precision holds whole positions, and their reflections, up to here.
 Tap: TypeAlias = tuple[Tensor, Tensor | None]  # A whole position, as a float, and its weight.
-
-
-def clipped_to(b: Emitter, x: Tensor, low: float, high: float) -> Tensor:
-    return b.emit(Op.ReluMinMax, x, min_value=low, max_value=high)
 
 
 def taps_at(b: Emitter, position: Tensor, mode: str) -> list[Tap]:
@@ -51,7 +48,7 @@ def moved_inside(b: Emitter, tap: Tap, size: int, padding: str, aligned: bool = 
         phase = subtract(b, position, multiply(b, turns, period))
         mirrored = subtract(b, b.scalar(period - 1 + aligned, like=phase), phase)
         position = b.emit(Op.ElementWiseMinimum, phase, mirrored)
-    clipped = clipped_to(b, position, 0, size - 1)
+    clipped = Calc(b).clip(position, 0, size - 1)
     if padding == "zeros":
         unmoved = b.cast(b.emit(Op.ElementWiseEqual, clipped, position), position.dtype)
         weight = multiply(b, unmoved, weight)

@@ -129,14 +129,11 @@ def scaled_sum(b: Editor, node: Node) -> Outputs:
 
 
 def _times_a_scalar(graph: Graph) -> set[Tensor]:
-    scaled: set[Tensor] = set()
-    for node in reversed(graph.nodes):
-        by_scalar = node.op is Op.ElementWiseMultiply and any(
-            x.is_constant and x.size == 1 for x in node.inputs
-        )
-        if by_scalar or (node.output in scaled and node.op in MAY_VANISH):
-            scaled.update(node.inputs)
-    return scaled
+    def scales(node: Node) -> bool:
+        has_scalar = any(x.is_constant and x.size == 1 for x in node.inputs)
+        return node.op is Op.ElementWiseMultiply and has_scalar
+
+    return graph.leading_to(scales, lambda node: node.op in MAY_VANISH)
 
 
 @rule(
@@ -210,11 +207,8 @@ def product_of_lines(b: Editor, node: Node) -> Outputs:
 )  # fmt: skip
 def tall_hard_sigmoid(b: Editor, node: Node) -> Outputs:
     c, x, params = Calc(b), node.inputs[0], node.params
-    if (
-        not on_floats(node)
-        or params["operation"] != HARD_SIGMOID
-        or (x.rank and x.size == x.shape[-1])
-    ):
+    is_one_row = x.rank and x.size == x.shape[-1]
+    if not on_floats(node) or params["operation"] != HARD_SIGMOID or is_one_row:
         return None
     return c.clip(c.add(c.mul(x, params["alpha"]), params["beta"]), 0, 1)
 

@@ -153,12 +153,10 @@ def broadcast_before_norm(b: Editor, node: Node) -> Outputs:
 
 
 def _leading_to_a_norm(graph: Graph) -> set[Tensor]:
-    found: set[Tensor] = set()
-    for node in reversed(graph.nodes):
-        passes_on = node.op.layout is Layout.ELEMENTWISE or node.op in MAY_VANISH
-        if node.op in _ON_ROWS or (passes_on and node.output in found):
-            found.update(node.inputs)
-    return found
+    return graph.leading_to(
+        lambda node: node.op in _ON_ROWS,
+        lambda node: node.op.layout is Layout.ELEMENTWISE or node.op in MAY_VANISH,
+    )
 
 
 def _repeated(b: Editor, x: Tensor, batch: int) -> Tensor:
