@@ -6,7 +6,8 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from qnn_ep.errors import InputError, QnnWarning
@@ -116,6 +117,10 @@ class Destination:
             self.dump.release(discard=discard)
 
 
-def warn_of(error: InputError) -> None:
+@contextmanager
+def failure_as_warning() -> Iterator[None]:
     """For a failure where none can be raised: in a session's destructor, or at exit."""
-    warnings.warn(str(error), QnnWarning, stacklevel=2)
+    try:
+        yield
+    except InputError as error:
+        warnings.warn(str(error), QnnWarning, stacklevel=2)

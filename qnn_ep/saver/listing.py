@@ -15,16 +15,14 @@ _ROLES = {0: "input", 1: "output", 3: "internal", 4: "constant", 5: "absent"}
 
 
 def tensor_text(tensor: Tensor) -> str:
-    text = (
-        f"'{tensor.name}' {values.type_name(tensor.data_type)}[{','.join(map(str, tensor.dims))}]"
-    )
+    dims = ",".join(map(str, tensor.dims))
+    text = f"'{tensor.name}' {values.type_name(tensor.data_type)}[{dims}]"
     encoding = tensor.quantization
     if encoding and encoding.scale:
         return f"{text} scale {encoding.scale:.6g} zero {-encoding.offset}"
     if encoding and encoding.scales:
-        return f"{text} scaled " + (
-            "by block" if encoding.encoding >= 4 else f"along axis {encoding.axis}"
-        )
+        how = "by block" if encoding.encoding >= 4 else f"along axis {encoding.axis}"
+        return f"{text} scaled {how}"
     return text
 
 
@@ -32,9 +30,8 @@ def _param_text(trace: Trace, param: Param) -> str:
     if param.text is not None:
         return repr(param.text)
     if not param.tensor:
-        return str(
-            values.to_array(Tensor("", 0, param.data_type, (0,)), struct.pack("<Q", param.bits))[0]
-        )
+        stored = struct.pack("<Q", param.bits)
+        return str(values.to_array(Tensor("", 0, param.data_type, (0,)), stored)[0])
     data = param.tensor.data
     if data and data.size <= _VALUES_SHOWN * values.dtype_of(param.tensor.data_type).itemsize:
         return str(values.to_array(param.tensor, trace.read(data)).tolist())

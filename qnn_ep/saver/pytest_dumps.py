@@ -41,10 +41,8 @@ class _Dumps:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        self._current, self._failed = (
-            Destination(self._folder(item), computes=self._computes),
-            False,
-        )
+        self._current = Destination(self._folder(item), computes=self._computes)
+        self._failed = False
         self._block.enter_context(recording.block(self._current))
         yield
 
@@ -83,11 +81,9 @@ class _Dumps:
         if self._kept:
             terminalreporter.section("QNN dumps")
         for node_id, folder in sorted(self._kept.items()):
-            shown = (
-                Path(folder).relative_to(self._root.parent)
-                if Path(folder).is_relative_to(self._root.parent)
-                else folder
-            )
+            shown = Path(folder)
+            if shown.is_relative_to(self._root.parent):
+                shown = shown.relative_to(self._root.parent)
             terminalreporter.line(f"{node_id}\n    qnn-ep replay {shlex.quote(str(shown))}")
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal
 
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.saver import native
-from qnn_ep.saver.destination import Destination, lock, render_dump, warn_of
+from qnn_ep.saver.destination import Destination, failure_as_warning, lock, render_dump
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -83,13 +83,11 @@ class Recording:
 def _wind_up(destination: Destination) -> None:
     """Save or finish a dump whose last session has closed. `record` finishes its own."""
     for folder in [key for key, value in _by_folder.items() if value is destination]:
-        try:
+        with failure_as_warning():
             if folder in _kept_until_exit:
                 destination.save()
             else:
                 _by_folder.pop(folder).finish()
-        except InputError as error:
-            warn_of(error)
 
 
 def _absolute(folder: str | os.PathLike[str]) -> Path:
@@ -243,18 +241,11 @@ def record(
         with block(destination):
             yield destination.folder
     except BaseException:
-        _finish_or_warn(destination)  # The error that is being debugged comes first.
+        with failure_as_warning(), lock:  # The error that is being debugged comes first.
+            destination.finish()
         raise
     with lock:
         destination.finish()
-
-
-def _finish_or_warn(destination: Destination) -> None:
-    try:
-        with lock:
-            destination.finish()
-    except InputError as error:
-        warn_of(error)
 
 
 def _default_destination() -> Destination | None:
@@ -308,14 +299,13 @@ def get_recorder_path() -> str:
 def _render_exported(process: int) -> None:
     if os.getpid() == process and (dump := native.Dump.exported()):
         dump.stop()
-        try:
+        with failure_as_warning():
             render_dump(dump)
-        except InputError as error:
-            warn_of(error)
 
 
 @atexit.register
 def _finish_all() -> None:
     for destination in [*_by_folder.values(), *_blocks]:
         if not destination.is_inherited:
-            _finish_or_warn(destination)
+            with failure_as_warning(), lock:
+                destination.finish()

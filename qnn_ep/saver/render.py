@@ -42,21 +42,15 @@ def c_value(value: Any, field: str = "") -> str:
     if isinstance(value, str):
         return c_string(value)
     if isinstance(value, int):
-        return (
-            f"{value:#x}u"
-            if field in ("bits", "checksum", "data_type") or value >= 2**63
-            else str(int(value))
-        )
+        is_hex = field in ("bits", "checksum", "data_type") or value >= 2**63
+        return f"{value:#x}u" if is_hex else str(int(value))
     if isinstance(value, float):
         if math.isfinite(value):
             return re.sub(r"\.?0*p", "p", value.hex()) if value else "0"
         return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
     if isinstance(value, list):
-        item_type = (
-            "uint32_t"
-            if field in ("inputs", "outputs") and isinstance(value[0], int)
-            else _ITEM_TYPES[field]
-        )
+        are_indices = field in ("inputs", "outputs") and isinstance(value[0], int)
+        item_type = "uint32_t" if are_indices else _ITEM_TYPES[field]
         return f"LIST({item_type}, {', '.join(map(c_value, value))})"
     members = ", ".join(f".{name} = {c_value(member, name)}" for name, member in value.items())
     return (f"&(const {_ITEM_TYPES[field]})" if field else "") + "{" + (members or "0") + "}"

@@ -40,12 +40,8 @@ def _noise_like(array: NDArray[Any], seed: int) -> NDArray[Any]:
     finite = np.abs(array[np.isfinite(array)], dtype="f8")
     typical = float(finite.mean()) if finite.any() else 1.0
     noise = random.uniform(-1 if (array < 0).any() else 0.25, 1, array.shape)
-    return np.asarray(
-        np.ldexp(noise, math.frexp(typical)[1]).clip(
-            np.finfo(array.dtype).min, np.finfo(array.dtype).max
-        ),
-        array.dtype,
-    )
+    largest = np.finfo(array.dtype).max
+    return np.asarray(np.ldexp(noise, math.frexp(typical)[1]).clip(-largest, largest), array.dtype)
 
 
 def _private_tensors(piece: Piece) -> list[Tensor]:

@@ -16,6 +16,7 @@ from qnn_ep.saver.piece import Piece, map_op
 from qnn_ep.saver.trace import Blob, Op, Param, Tensor, TensorType, Trace
 
 _PER_TENSOR, _PER_AXIS, _NARROW_PER_TENSOR, _NARROW_PER_AXIS = range(4)
+_ONE_SCALE = (_PER_TENSOR, _NARROW_PER_TENSOR)
 _CONVERSIONS = ("Quantize", "Dequantize", "Convert")
 
 
@@ -28,11 +29,7 @@ def _real_values(trace: Trace, tensor: Tensor, blob: Blob) -> NDArray[Any]:
     if encoding and stored.dtype.kind in "iu" and 0 < encoding.bitwidth < 8 * stored.itemsize:
         spare = 8 * stored.itemsize - encoding.bitwidth  # Only the low bits count.
         stored = stored << spare >> spare
-    if (
-        not values.is_fixed_point(tensor)
-        or not encoding
-        or encoding.encoding in (_PER_TENSOR, _NARROW_PER_TENSOR)
-    ):
+    if not (encoding and values.is_fixed_point(tensor)) or encoding.encoding in _ONE_SCALE:
         return values.to_real(tensor, stored)
     if encoding.scales and encoding.encoding in (_PER_AXIS, _NARROW_PER_AXIS):
         words = values.to_array(
@@ -42,18 +39,13 @@ def _real_values(trace: Trace, tensor: Tensor, blob: Blob) -> NDArray[Any]:
             scales, offsets = words[::2], words[1::2].view("<i4")
         else:
             extra = trace.read(encoding.extra) if encoding.extra else b""
-            scales, offsets = (
-                words,
-                np.frombuffer(extra.ljust(words.nbytes, b"\0"), "<i4", words.size),
-            )
-        if (
-            0 <= encoding.axis < stored.ndim
-            and stored.shape[encoding.axis] == scales.size == offsets.size
-        ):
+            scales = words
+            offsets = np.frombuffer(extra.ljust(words.nbytes, b"\0"), "<i4", words.size)
+        has_axis = 0 <= encoding.axis < stored.ndim
+        if has_axis and stored.shape[encoding.axis] == scales.size == offsets.size:
             shape = [-1 if axis == encoding.axis else 1 for axis in range(stored.ndim)]
-            return np.asarray(
-                (stored.astype("f8") + offsets.reshape(shape)) * scales.reshape(shape)
-            )
+            steps = stored.astype("f8") + offsets.reshape(shape)
+            return np.asarray(steps * scales.reshape(shape))
     raise InputError(f"the quantization of '{tensor.name}' has no float form to compare with")
 
 

@@ -24,15 +24,8 @@ def _real(value: float) -> float | str:
 def _append_expect(
     dump: native.Dump, call: int, index: int, data: bytes, rtol: float, atol: float
 ) -> None:
-    dump.append(
-        {
-            "expect": call,
-            "output": index,
-            "values": dump.store(data),
-            "rtol": _real(rtol),
-            "atol": _real(atol),
-        }
-    )
+    tolerances = {"rtol": _real(rtol), "atol": _real(atol)}
+    dump.append({"expect": call, "output": index, "values": dump.store(data), **tolerances})
 
 
 def append_expected(
@@ -47,10 +40,8 @@ def append_expected(
             if array.size != math.prod(tensor.dims):
                 raise InputError(f"the output '{name}' has shape {tensor.dims}, not {array.shape}")
             if array.dtype.kind != "f":
-                array, atol = (
-                    values.to_real(tensor, array),
-                    atol * values.scale_and_offset(tensor)[0] * (1 + 1e-9),
-                )
+                array = values.to_real(tensor, array)
+                atol = atol * values.scale_and_offset(tensor)[0] * (1 + 1e-9)
             return _append_expect(
                 dump, run.number, index, array.astype("<f8").tobytes(), float(rtol), float(atol)
             )
@@ -93,24 +84,14 @@ class _Writer:
             enter["outputs"] = [self._encode(Buffer(o.tensor, o.size)) for o in call.outputs]
         self._dump.append(enter)
         if call.status is not None:
-            results = [self._encode(output.data) for output in call.outputs]
-            self._dump.append(
-                {
-                    "leave": number,
-                    "status": call.status,
-                    **({"outputs": results} if results else {}),
-                }
-            )
+            leave: dict[str, Any] = {"leave": number, "status": call.status}
+            if call.outputs:
+                leave["outputs"] = [self._encode(output.data) for output in call.outputs]
+            self._dump.append(leave)
         for index, output in enumerate(call.outputs):
             if output.expected:
-                _append_expect(
-                    self._dump,
-                    number,
-                    index,
-                    self._trace.read(output.expected),
-                    output.rtol,
-                    output.atol,
-                )
+                data = self._trace.read(output.expected)
+                _append_expect(self._dump, number, index, data, output.rtol, output.atol)
 
 
 def check_destination(trace: Trace, folder: Path) -> None:

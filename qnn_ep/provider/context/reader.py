@@ -109,10 +109,8 @@ class ContextReader:
         if isinstance(soc := notes.get("soc_model"), int):
             vtcm_mb = size if isinstance(size := notes.get("vtcm_mb"), int) else 0
             library, wanted = self._backend.library, chips.chip(soc)
-            if (
-                library.chip
-                and rate_chip(library, wanted.architecture, vtcm_mb) is Rating.UNSUPPORTED
-            ):
+            rating = rate_chip(library, wanted.architecture, vtcm_mb)
+            if library.chip and rating is Rating.UNSUPPORTED:
                 raise InputError(
                     f"{what} was compiled for {wanted.name} (HTP v{wanted.architecture}), and this "
                     f"device is {library.chip.name} (v{library.chip.architecture}); compile again"
@@ -152,11 +150,8 @@ def _binary_path(model: Path | None, content: bytes, node: SourceNode) -> Path:
     path = model.absolute().parent.joinpath(*relative.parts)
     # A download cache links the model and its binary alike into one other folder.
     homes = model.absolute().parent.resolve(), model.resolve().parent
-    if (
-        relative.anchor
-        or ".." in relative.parts
-        or not any(map(path.resolve().is_relative_to, homes))
-    ):
+    leads_out = relative.anchor or ".." in relative.parts
+    if leads_out or not any(map(path.resolve().is_relative_to, homes)):
         raise InputError(
             f"the context binary '{name}' of node '{node.label}' is outside the model's folder"
         )
