@@ -168,16 +168,29 @@ class Step:
         program: Program, inputs: Sequence[int], outputs: Sequence[int], may_overwrite: bool, /
     ) -> Step: ...
     @staticmethod
-    def guarded(steps: Sequence[Step], in_doubt: Step, /) -> Step: ...
+    def guarded(steps: Sequence[Step], guard: Guard | None, in_doubt: Step, /) -> Step: ...
     @staticmethod
     def constant(array: _TypedArray, slot: int, /) -> Step: ...
     @staticmethod
     def python(
-        function: Callable[[list[Any]], list[_TypedArray]],
+        function: Callable[[list[Any]], list[_TypedArray] | None],
         inputs: Sequence[int],
         outputs: Sequence[int],
         /,
     ) -> Step: ...
+
+def take_reading(array: _TypedArray, rows: bytes, /) -> tuple[int, float, float, float]: ...
+
+class Guard:
+    def __init__(
+        self,
+        probes: Sequence[tuple[int, bytes]],
+        trusted: Sequence[Sequence[tuple[int, float, float]]],
+        input_limits: Sequence[tuple[int, float, float]],
+        watches: Sequence[tuple[int, float, float]],
+        spot_check: tuple[int, float, float],
+        /,
+    ) -> None: ...
 
 class Accepted:
     def __init__(

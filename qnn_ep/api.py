@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,7 @@ from qnn_ep.options import options_as_text
 if TYPE_CHECKING:
     import onnxruntime as ort
 
+    from qnn_ep.ir.source import SourceGraph
     from qnn_ep.provider.session import Session
     from qnn_ep.provider.store.outline import Outline
 
@@ -85,6 +88,7 @@ def _open_file(path: str, options: Mapping[str, str]) -> ort.InferenceSession:
         kept = OutlineFile.find(Path(path), options)
     if kept and (outline := kept.read()):
         with suppress(Error, OSError, ValueError, LookupError):  # The entry has to be rebuilt.
+            outline = replace(outline, read_model=partial(_read_graph, Path(path).absolute()))
             opened = _open(outline.model, None, options, outline)
             # `set_providers` opens the model again, from these.
             opened._model_path, opened._model_bytes = path, None
@@ -94,6 +98,21 @@ def _open_file(path: str, options: Mapping[str, str]) -> ort.InferenceSession:
     if kept and len(provider.plans) == 1:
         kept.write(provider.plans[0], provider.options, opened)
     return opened
+
+
+def _read_graph(path: Path, reader: Callable[[SourceGraph], None]) -> None:
+    """Calls `reader` with the graph that a session would be offered, and opens none."""
+    import onnxruntime as ort
+
+    from qnn_ep.provider.watch import GraphWasRead, watching
+
+    session_options = ort.SessionOptions()
+    session_options.log_severity_level = 4
+    _add_provider(session_options, {})
+    with watching(reader=reader) as watch, suppress(Exception):
+        ort.InferenceSession(path, session_options, enable_fallback=False)
+    if watch.error and not isinstance(watch.error, GraphWasRead):
+        raise watch.error
 
 
 def _open(

@@ -52,8 +52,8 @@ void bind_steps(py::module_& module) {
                                                        may_overwrite_inputs);
                   })
       .def_static("guarded",
-                  [](Steps steps, AnyStep in_doubt) -> AnyStep {
-                    return std::make_shared<GuardedStep>(steps, in_doubt);
+                  [](Steps steps, std::shared_ptr<Guard> guard, AnyStep in_doubt) -> AnyStep {
+                    return std::make_shared<GuardedStep>(steps, guard, in_doubt);
                   })
       .def_static("constant",
                   [](const py::tuple& array, Slot slot) -> AnyStep {
@@ -62,6 +62,15 @@ void bind_steps(py::module_& module) {
       .def_static("python", [](py::object function, Slots inputs, Slots outputs) -> AnyStep {
         return std::make_shared<PythonStep>(function, inputs, outputs);
       });
+
+  py::class_<Guard, std::shared_ptr<Guard>>(module, "Guard")
+      .def(py::init<std::vector<Guard::Probe>, std::vector<std::vector<Guard::Range>>,
+                    std::vector<Guard::Limit>, std::vector<Guard::Limit>, Guard::SpotCheck>());
+
+  module.def("take_reading", [](const py::tuple& array, const std::string& rows) {
+    const Reading found = take_reading(TypedArray(array).view(), rows);
+    return std::tuple(found.flags, found.least, found.most, found.fingerprint);
+  });
 
   py::class_<Accepted>(module, "Accepted")
       .def(py::init<Slot, int, std::vector<int64_t>, std::vector<int64_t>,

@@ -78,8 +78,8 @@ void FusedNode::run(Frame& frame, OrtKernelContext* context) {
     table_->mark_used(runner.key);
     return true;
   };
-  // The first runner that Python builds may turn out to need another form, for a bound cache.
-  for (int built = 0; built < 2;) {
+  // A runner that Python builds may give way to one for a bound cache, and that to a trusted one.
+  for (int built = 0; built < 4;) {
     const uint64_t version = table_->version();
     std::vector<size_t> declined;  // The keys of the runners that have turned this run down.
     while (const auto runner = table_->find(frame.slots, declined)) {

@@ -63,25 +63,28 @@ class ConstantStep : public Step {
   const Slot slot_;
 };
 
-// Calls `function` with a list of tensors, for a list of (type, array). No steady run has one.
+// Calls `function` with a list of tensors, for a list of (type, array). With None it turns the
+// run down, once it has put another runner into the table.
 class PythonStep : public Step {
  public:
   PythonStep(py::object function, std::vector<Slot> inputs, std::vector<Slot> outputs)
       : function_(std::move(function)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 
   bool run(Frame& frame) const override {
-    with_python([&] {
+    return with_python([&] {
       py::list tensors;
       for (const Slot slot : inputs_) tensors.append(to_python(frame.slots[slot]));
-      const py::list results = function_.call("__call__", tensors);
+      const py::object answer = function_.call("__call__", tensors);
+      if (answer.is_none()) return false;
+      const py::list results = answer;
       for (size_t i = 0; i < outputs_.size(); ++i) {
         const TypedArray result(results[i]);
         const View view = result.view();
         void* data = frame.allocate(outputs_[i], view);
         if (view.bytes()) std::memcpy(data, view.data, view.bytes());
       }
+      return true;
     });
-    return true;
   }
 
  private:

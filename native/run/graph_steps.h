@@ -1,9 +1,10 @@
 // The steps that run QNN graphs.
 #pragma once
 
-#include <algorithm>
+#include <chrono>
 #include <stdexcept>
 
+#include "run/guard.h"
 #include "run/program.h"
 #include "run/runner.h"
 
@@ -42,23 +43,30 @@ class GraphStep : public Step {
   const bool may_overwrite_inputs_;
 };
 
-// Runs `steps`. If one of them doubts its result, `in_doubt` makes the same values again.
+// Runs `steps`. If the guard or one of them has a doubt, `in_doubt` makes the same values instead.
 class GuardedStep : public Step {
  public:
-  GuardedStep(Steps steps, std::shared_ptr<Step> in_doubt)
-      : steps_(std::move(steps)), in_doubt_(std::move(in_doubt)) {}
+  // `guard` may be null.
+  GuardedStep(Steps steps, std::shared_ptr<Guard> guard, std::shared_ptr<Step> in_doubt)
+      : steps_(std::move(steps)), guard_(std::move(guard)), in_doubt_(std::move(in_doubt)) {}
 
-  bool run(Frame& frame) const override {
-    try {
-      return std::all_of(steps_.begin(), steps_.end(),
-                         [&](const auto& step) { return step->run(frame); });
-    } catch (const std::overflow_error&) {
-      return in_doubt_->run(frame);
-    }
-  }
+  bool run(Frame& frame) const override { return is_sure(frame) || in_doubt_->run(frame); }
 
  private:
+  bool is_sure(Frame& frame) const {
+    if (guard_ && !guard_->admits(frame)) return false;
+    const auto start = std::chrono::steady_clock::now();
+    try {
+      for (const auto& step : steps_) step->run(frame);
+    } catch (const std::overflow_error&) {
+      return false;
+    }
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    return !guard_ || guard_->approves(frame, taken.count());
+  }
+
   const Steps steps_;
+  const std::shared_ptr<Guard> guard_;
   const std::shared_ptr<Step> in_doubt_;
 };
 

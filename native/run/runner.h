@@ -16,7 +16,7 @@ namespace qnn_ep {
 class Step {
  public:
   virtual ~Step() = default;
-  // False if this run is not one for the step's runner. Such steps come before all others.
+  // False if this run is not one for the step's runner. No output has been written then.
   virtual bool run(Frame& frame) const = 0;
 };
 using Steps = std::vector<std::shared_ptr<Step>>;

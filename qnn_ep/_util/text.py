@@ -39,3 +39,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(word, alike, n=1, cutoff=_LIKE_A_TYPO)
     nearest += [name for name in alike if word and name.startswith(word)]
     return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""
+
+
+def shortened(name: str, most: int = 60) -> str:
+    """Exporters' names can run to hundreds of characters, and differ at their ends."""
+    return name if len(name) <= most else f"...{name[3 - most :]}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -39,9 +38,6 @@ class Variant:
     trace: tuple[Firing, ...] = ()
     unoptimized_because: str = ""  # The backend's error, if it refused the optimized graph.
     graph: Graph | None = None  # Kept only where it has to be compiled again.
-    # In a cache: what the self-check found in an earlier session, as JSON, and how to store that.
-    verdict: Any = None
-    remember: Callable[[Any], None] = lambda verdict: None
 
     def spec(self, checks: Checks) -> ProgramSpec:
         """Of a program that takes `reads` and gives `outputs`, in their order."""

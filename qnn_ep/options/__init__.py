@@ -12,7 +12,17 @@ from typing import Any
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import OptionError, QnnWarning
 from qnn_ep.options import kinds
-from qnn_ep.options.kinds import FLAG, NAMES, PATH, Buckets, Kind, OpPackage, choice, integer
+from qnn_ep.options.kinds import (
+    FLAG,
+    NAMES,
+    PATH,
+    SCALED_NAMES,
+    Buckets,
+    Kind,
+    OpPackage,
+    choice,
+    integer,
+)
 
 __all__ = [
     "CONTEXT_PRIORITIES", "FLAG", "KINDS", "NOT_IMPLEMENTED", "PATH", "Buckets", "OpPackage",
@@ -169,11 +179,17 @@ class Options:
     separate_nodes: tuple[str, ...] = option(
         NAMES, (), "Nodes, named likewise, that each get a QNN graph of their own."
     )
+    scaled_nodes: tuple[str, ...] = option(
+        SCALED_NAMES,
+        (),
+        "Nodes, named likewise, whose results would overflow. With `:8`, the NPU holds them at "
+        "2^-8 of their values.",
+    )
     verify: str | None = option(
-        choice("first", "always", "off"),
+        choice("auto", "first", "always", "off"),
         None,
-        "Which runs of each graph to compare with the CPU provider, and to repair if they differ: "
-        "the `first`, or with `debug=1` `always`.",
+        "[Which runs](self-check.md) to compare with the CPU provider, and to repair if they "
+        "differ. By default `auto`, or with `debug=1` `always`.",
         Trait.NOT_IN_KEY,
     )
     repair_seconds: int = option(
@@ -338,7 +354,7 @@ class Options:
 
     @property
     def verify_mode(self) -> str:
-        return self.verify or ("always" if self.debug else "first")
+        return self.verify or ("always" if self.debug else "auto")
 
     def having(self, traits: Trait) -> dict[str, Any]:
         """The values of the options that have one of the traits."""

@@ -133,6 +133,13 @@ def _names(given: Any) -> tuple[str, ...]:
     return tuple(filter(None, map(_text, names)))
 
 
+def _scaled_names(given: Any) -> tuple[str, ...]:
+    names = _split(given) if isinstance(given, str) else _names(given)
+    if not all(re.fullmatch(r".+:[0-9]{1,3}", name, re.S) for name in names):
+        raise ValueError("expected names with an exponent, like 'Conv_3:8'")
+    return names
+
+
 def _soc(text: str) -> int:
     if "," in text:
         raise ValueError("a session has one SoC; `qnn-ep compile` takes --soc several times")
@@ -238,6 +245,7 @@ SOC = Kind("number or name", _soc)
 FLAG = Kind("`0` `1`", _flag, spellings=lambda on: [str(int(on))])
 PATH = Kind("path", _path, spellings=lambda p: [str(p), os.path.join(".", p or "", "")])  # noqa: PTH118
 NAMES = Kind("comma list", _split, _names, lambda names: [",".join(names), repr(list(names))])
+SCALED_NAMES = Kind("`Conv_3:8`, comma list", _scaled_names, _scaled_names, NAMES.spellings)
 OP_PACKAGES = Kind(
     "`OpType:Path:Symbol[:Target]`, comma list",
     lambda text: tuple(map(_op_package, _split(text))),

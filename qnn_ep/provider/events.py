@@ -33,6 +33,9 @@ class SessionState:
     runs: int
     repairs: tuple[str, ...] = ()  # As the warnings said.
     compilations: int = 0  # Of graphs so far, without those loaded from a cache or a file.
+    checks: int = 0  # The runs of graphs that have been compared with the CPU provider.
+    # What to add to the provider's options, so that a session starts out repaired.
+    repair_options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

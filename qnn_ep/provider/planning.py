@@ -62,7 +62,9 @@ class Planning:
     def verify_mode(self, partition: Partition) -> str:
         """A Saver computes nothing, and a compiled model has no nodes left to compare with."""
         can_compare = self.connection.computes and not partition.is_compiled
-        return self.options.verify_mode if can_compare else "off"
+        mode = self.options.verify_mode if can_compare else "off"
+        # The file is written before any run, and so could get no watches.
+        return "first" if mode == "auto" and self._config.writes_context else mode
 
     @cached_property
     def settings(self) -> Settings:

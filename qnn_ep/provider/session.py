@@ -6,6 +6,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from qnn_ep import _native
@@ -21,7 +22,7 @@ from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 from qnn_ep.ir.source.reading import read_graph
 from qnn_ep.options import Options, parse_options, parse_value
 from qnn_ep.provider import events
-from qnn_ep.provider.check.checked import Status
+from qnn_ep.provider.check.findings import runs_without_weights
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
 from qnn_ep.provider.context import compatibility
@@ -109,7 +110,9 @@ class Session:
         for partition in plan.partitions:
             if partition.is_dynamic:
                 continue
-            if self._will_be_checked(partition) or needs_weights_later(graph, partition):
+            is_guarded = self._planning.verify_mode(partition) == "auto"
+            is_needed = is_guarded or needs_weights_later(graph, partition)
+            if is_needed or not self._starts_without_weights(partition):
                 self._constants[partition.name] = spilled_constants(graph, partition)
         if not plan.partitions:
             self._finish_graph()
@@ -118,17 +121,14 @@ class Session:
 
     def _claim_outlined(self, graph: SourceGraph, outline: Outline) -> list[tuple[list[int], bool]]:
         plan = self._planning.plan_outlined(outline)
-        if any(map(self._will_be_checked, plan.partitions)):
+        if not all(map(self._starts_without_weights, plan.partitions)):
             raise InputError("the cache entry has changed, and its check needs the weights")
         self.plans.append(plan)
         stand_ins = (graph.producers[partition.outputs[0]] for partition in plan.partitions)
         return [([graph.nodes.index(node)], False) for node in stand_ins]
 
-    def _will_be_checked(self, partition: Partition) -> bool:
-        mode = self._planning.verify_mode(partition)
-        return mode == "always" or (
-            mode == "first" and partition.variants[0].verdict != Status.PASSED
-        )
+    def _starts_without_weights(self, partition: Partition) -> bool:
+        return runs_without_weights(partition.notes, self._planning.verify_mode(partition))
 
     def compile(
         self, signatures: Sequence[tuple[str, Sequence[str], Sequence[str]]]
@@ -140,6 +140,8 @@ class Session:
         for name, inputs, outputs in signatures:
             partition = owners[outputs[0]]
             self.nodes.append(self._fused_node(partition, inputs, outputs))
+            if self.outline:
+                self.nodes[-1].read_model = partial(self._whole_model, partition.name)
             stored = self._writer.write(partition, name, path) if self._writer else None
             compiled.append((self.nodes[-1], stored))
         # The nodes own their variants from here on, and may drop them.
@@ -161,6 +163,14 @@ class Session:
         return (
             DynamicNode(self.monitor, *arguments) if partition.is_dynamic else FusedNode(*arguments)
         )
+
+    @cached_property
+    def _read_again(self) -> dict[str, tuple[SourceGraph, Partition, Mapping[str, Value]]]:
+        assert self.outline
+        return self.outline.completed(self.plans[-1].partitions)
+
+    def _whole_model(self, name: str) -> tuple[SourceGraph, Partition, Mapping[str, Value]]:
+        return self._read_again[name]
 
     def _finish_graph(self) -> None:
         self._write_profile()
@@ -206,6 +216,8 @@ class Session:
             self.monitor.runs,
             tuple(map(str, self.repairs())),
             len(self._compiled),
+            sum(node.findings.checks for node in self.nodes),
+            Repair("", [change for each in self.repairs() for change in each.changes]).options,
         )
 
     def _executables(self) -> list[Executable]:

@@ -6,13 +6,16 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from qnn_ep import _native
 from qnn_ep.errors import QnnWarning
+from qnn_ep.ir.source import SourceGraph
+from qnn_ep.ir.source.reading import read_graph
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.session import Session
 
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 @dataclass
 class Watch:
     outline: Outline | None = None  # If ONNX Runtime is opening that, and not the model.
+    reader: Callable[[SourceGraph], None] | None = None  # If only the model's graph is wanted.
     sessions: list[Session] = field(default_factory=list)
     error: BaseException | None = None
 
@@ -31,9 +35,11 @@ _thread = threading.local()
 
 
 @contextmanager
-def watching(outline: Outline | None = None) -> Iterator[Watch]:
+def watching(
+    outline: Outline | None = None, reader: Callable[[SourceGraph], None] | None = None
+) -> Iterator[Watch]:
     """ONNX Runtime calls the provider on the thread that opens the session."""
-    outer, _thread.watch = _current(), Watch(outline)
+    outer, _thread.watch = _current(), Watch(outline, reader)
     try:
         yield _thread.watch
     finally:
@@ -44,9 +50,29 @@ def _current() -> Watch | None:
     return getattr(_thread, "watch", None)
 
 
-def open_session(entries: Mapping[str, str]) -> Session:
+class GraphWasRead(Exception):
+    """Ends the opening of a session that is not wanted."""
+
+
+class _GraphReader:
+    """Stands in for a `Session`, to see the graph that ONNX Runtime makes of a model."""
+
+    def __init__(self, reader: Callable[[SourceGraph], None]) -> None:
+        self._reader, self.monitor, self.compatibility = reader, _native.Monitor(), ""
+
+    def claim(self, raw_graph: tuple[Any, ...], _: object) -> None:
+        self._reader(read_graph(raw_graph))
+        raise GraphWasRead
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+def open_session(entries: Mapping[str, str]) -> Session | _GraphReader:
     """native/plugin/provider.cpp calls this for each session."""
     watch = _current()
+    if watch and watch.reader:
+        return _GraphReader(watch.reader)
     try:
         session = Session(SessionConfig(entries), watch.outline if watch else None)
     except Exception as error:

@@ -10,6 +10,7 @@ import numpy as np
 
 from qnn_ep.compiler import pipeline
 from qnn_ep.compiler.fusions.angles import inexact_angles
+from qnn_ep.compiler.fusions.scaling import with_scaled
 from qnn_ep.compiler.partition.branches import inline_if
 from qnn_ep.compiler.partition.building import Declined, UnitBuilder, no_counterpart
 from qnn_ep.compiler.partition.plan import Refusal, RefusedAt
@@ -56,10 +57,12 @@ class Lowering:
         probe: Probe | None = None,
         *,
         inlines_branches: bool = False,
+        exponents: Mapping[str, int] | None = None,
     ) -> None:
         self.graph, self.rewriter, self.probe = builder.graph, rewriter, probe
         self._builder, self._excluded = builder, excluded
         self._remedies, self._inlines_branches = remedies, inlines_branches
+        self._exponents = exponents or {}
         self.repairs: list[Repair] = []
         self.is_provisional = False  # See `Plan`.
         self.tensors: dict[str, Tensor] = probe.tensors if probe else {}
@@ -74,7 +77,8 @@ class Lowering:
             for node in self.graph.nodes
             if node.provider or node in self._excluded or self._builder.has_user_builder(node)
         }
-        for unit in pipeline.form_units(self.graph, untouchable):
+        units = pipeline.form_units(self.graph, untouchable)
+        for unit in with_scaled(self.graph, units, self._exponents, untouchable):
             if not unit.root.provider:
                 self._visit(unit)
         return self

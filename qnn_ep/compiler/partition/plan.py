@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from qnn_ep._util.text import shortened
 from qnn_ep.backend.program import Port, Variant
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
@@ -57,6 +59,9 @@ class Partition:
     is_dynamic: bool = False  # It is compiled again for each new set of input shapes.
     # The inputs that hold shape arithmetic. A variant is compiled for their values too.
     keyed: frozenset[str] = frozenset()
+    # In a cache: what the self-check has found in earlier sessions, as JSON, and how to add to it.
+    notes: Sequence[Any] = ()
+    add_note: Callable[[Any], None] = lambda note: None
 
     @property
     def nodes(self) -> tuple[SourceNode, ...]:
@@ -69,10 +74,9 @@ class Partition:
 
     @property
     def label(self) -> str:
-        first, last = self.units[0][0], self.units[-1][-1]
-        span = (
-            f"node '{first.label}'" if first is last else f"nodes '{first.label}' to '{last.label}'"
-        )
+        ends = self.units[0][0], self.units[-1][-1]
+        first, last = (shortened(node.label) for node in ends)
+        span = f"node '{first}'" if ends[0] is ends[1] else f"nodes '{first}' to '{last}'"
         return f"partition {self.name} ({span})"
 
     def without_variants(self) -> Partition:

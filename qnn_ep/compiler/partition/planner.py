@@ -11,7 +11,7 @@ from qnn_ep.compiler.partition.grouping import Grouping, Settings
 from qnn_ep.compiler.partition.lowering import Lowering
 from qnn_ep.compiler.partition.plan import OFFLOADED, Partition, Plan, RefusedAt
 from qnn_ep.compiler.partition.probe import Probe, TooLarge
-from qnn_ep.compiler.partition.remedies import Remedy, named_nodes
+from qnn_ep.compiler.partition.remedies import Remedy, named_nodes, scaled_tensors
 from qnn_ep.compiler.pipeline import new_rewriter
 from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
 from qnn_ep.compiler.rewriter import Rewriter
@@ -92,9 +92,18 @@ class Planner:
         builder = UnitBuilder(graph, self.backend.target, users, options.op_packages)
         on_npu = Remedy.BARRIER, Remedy.FLOAT, Remedy.SEPARATE
         remedies = {remedy: set(named_nodes(graph, getattr(options, remedy))) for remedy in on_npu}
+        exponents = scaled_tensors(graph, options.scaled_nodes)
         # An If that is in a partition was inlined when that was planned, or returns constants.
         inlines = self._settings.portable or graph.cut_from is not None
-        return Lowering(builder, rewriter, excluded, remedies, probe, inlines_branches=inlines)
+        return Lowering(
+            builder,
+            rewriter,
+            excluded,
+            remedies,
+            probe,
+            inlines_branches=inlines,
+            exponents=exponents,
+        )
 
     def _lower(
         self, graph: SourceGraph, rewriter: Rewriter, ahead: Sequence[samples.Sample]

@@ -19,10 +19,16 @@ from qnn_ep.ir.tensor import Array, Shape
 
 # Larger constants are fed like inputs: that copies nothing, and has no limit of 2 GB.
 _INLINE_ELEMENTS = 1024
+
+
+class RunFailed(Exception):
+    """The CPU provider has opened a source graph, but fails on these inputs."""
+
+
 # For `except`: ONNX Runtime's exceptions have no base of their own.
 ORT_ERRORS: tuple[type[Exception], ...] = tuple(
     each
-    for each in vars(onnxruntime_pybind11_state).values()
+    for each in (*vars(onnxruntime_pybind11_state).values(), RunFailed)
     if isinstance(each, type) and issubclass(each, Exception)
 )
 RUN_FAILURES: tuple[type[Exception], ...] = (BackendError, *ORT_ERRORS)  # An engine failed.
@@ -35,6 +41,8 @@ def cpu_session(
     """Without graph optimisations, which on x86-64 move quantized results by tens of steps."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Nodes run in the model's order, so that a tensor with many readers is not kept for long.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Failures are raised; they need not be printed as well.
     options.enable_cpu_mem_arena = False  # Memory goes back as soon as a run is over.
@@ -59,6 +67,8 @@ class CpuGraph:
             timer.start()
         try:
             return dict(zip(self._outputs, self._session.run(None, feed, settings), strict=True))
+        except ORT_ERRORS as error:
+            raise RunFailed(str(error)) from None
         finally:
             timer.cancel()
 

@@ -17,3 +17,8 @@ LAYERS = PRODUCTS | _ops(
 )
 READS_ONLY_SHAPES = _ops("Shape Size")
 RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+# Their results hold only elements of their first operand.
+MOVES = _ops(
+    "DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Slice "
+    "SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
+)

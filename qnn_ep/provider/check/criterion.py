@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,13 @@ _LARGE_ERROR, _STANDS_OUT, _BEYOND_ROUNDING = 0.1, 12.0, 5.0
 _BEYOND_HALF = 15.0
 # Where terms cancel, float32 leaves up to the first, and half precision up to the second.
 _FLOAT32_DUST, _HALF_DUST = 2.0**-20, 2.0**-11
+# Channels that are this many times smaller than their tensor are judged apart, at their own scale.
+_SMALLER, _MOST_GROUPS, _LEAST_IN_A_CHANNEL, _MOST_CHANNELS = 16.0, 4, 4, 4096
+# They take up noise from the large ones, so in dB they need less: the first, unless they are within
+# the second of what rounding leaves, and in any case the third.
+_GOOD_APART, _BELOW_HALF_APART, _LEAST_APART = 20.0, 20.0, 12.0
+# A smaller signal counts as this much: in such channels, and in probabilities.
+_LEAST_CHANNEL, _LEAST_PROBABILITY = 1e-3, 0.05
 
 
 class Deviation(NamedTuple):
@@ -54,11 +62,21 @@ class Output:
     """One output of the CPU provider, ready to be compared with.
 
     A quantized one is taken about its median, which stands for its zero point. In a mask, all
-    huge values are alike.
+    huge values are alike. One that `has_probabilities` may hold other numbers beside them.
     """
 
-    def __init__(self, expected: Array, *, is_quantized: bool, is_mask: bool) -> None:
-        self._is_quantized, self._is_mask = is_quantized, is_mask
+    def __init__(
+        self,
+        expected: Array,
+        *,
+        is_quantized: bool,
+        is_mask: bool,
+        has_probabilities: bool = False,
+        is_probability: bool = False,
+    ) -> None:
+        self._is_quantized, self._is_mask, self._shape = is_quantized, is_mask, expected.shape
+        self._least_signal = _LEAST_PROBABILITY * is_probability
+        self._least_channel = _LEAST_PROBABILITY if has_probabilities else _LEAST_CHANNEL
         self._centre = float(np.median(expected)) if is_quantized and expected.size else 0.0
         self._expected = self._real(expected)
 
@@ -69,11 +87,12 @@ class Output:
         return real
 
     def deviation(
-        self, actual: Array, is_defined: Array | None = None, slack: float = 1
+        self, actual: Array, is_defined: Array | None = None, slack: float = 1, least: float = 0
     ) -> Deviation:
         """Elements for which the CPU provider has NaN have no right value, and do not count.
 
         Nor does a quantized one that is off by `slack` steps, as when a tie falls the other way.
+        A signal under `least` counts as that.
         """
         want, got = self._expected, self._real(actual)
         counts = ~np.isnan(want) & ~(np.isinf(want) & (want == got))
@@ -87,19 +106,66 @@ class Output:
                 errors[errors <= slack] = 0
             if not errors.any() or _is_dust(want, got):
                 return Deviation(math.inf)
-            power, noise = np.mean(np.square(want)), np.mean(np.square(errors))
+            power = max(float(np.mean(np.square(want))), least**2, self._least_signal**2)
+            noise = np.mean(np.square(errors))
             if not (0 < power < math.inf and noise < math.inf):
                 return Deviation(-math.inf, math.inf, math.inf)
             errors /= np.maximum(np.abs(want), np.sqrt(power))
             typical = float(np.sqrt(np.mean(np.square(errors))))
             return Deviation(float(10 * np.log10(power / noise)), float(errors.max()), typical)
 
-    def _floor(self, disturbed: Array, is_defined: Array) -> Deviation:
+    def _floor(self, disturbed: Array, is_defined: Array, least: float = 0) -> Deviation:
         """An element that is no number, as after 0 / 0, would excuse any error in the others."""
-        return self.deviation(disturbed, is_defined & np.isfinite(disturbed), slack=0)
+        return self.deviation(disturbed, is_defined & np.isfinite(disturbed), 0, least)
+
+    @cached_property
+    def _small_channels(self) -> list[Array]:
+        """Masks of the elements in channels of like size. Any axis may be that of the channels."""
+        finite = np.nan_to_num(self._expected, nan=0, posinf=0, neginf=0).reshape(self._shape)
+        squares: Array = np.square(finite)
+        found: list[Array] = []
+        for axis, count in enumerate(self._shape):
+            if not 1 < count <= min(_MOST_CHANNELS, squares.size // _LEAST_IN_A_CHANNEL):
+                continue
+            powers = squares.mean(tuple(a for a in range(squares.ndim) if a != axis), keepdims=True)
+            with np.errstate(all="ignore"):
+                levels = np.floor(np.log(powers.mean() / powers) / np.log(_SMALLER**2))
+            levels = np.where(powers > 0, np.minimum(levels, _MOST_GROUPS), 0)
+            groups = (levels == level for level in np.unique(levels[levels >= 1]))
+            found += (np.broadcast_to(group, self._shape) for group in groups)
+        return found
+
+    def is_under(self, actual: Array, least_db: float) -> bool:
+        """Whether any part of it has less, or that much less than is good for small channels."""
+        found, apart = self.deviation(actual), least_db - _GOOD + _GOOD_APART
+        groups = (self.deviation(actual, x, 1, self._least_channel) for x in self._small_channels)
+        is_low = found.sqnr_db < least_db or _has_outliers(found)
+        return is_low or any(group.sqnr_db < apart for group in groups)
 
     def problem(self, actual: Array, floors: Callable[[], Floors]) -> str | None:
         """What is wrong with `actual`, in words. `floors` is dear, and only asked for in doubt."""
+        problems = (self._channels_problem(actual, x, floors) for x in self._small_channels)
+        return self._whole_problem(actual, floors) or next(filter(None, problems), None)
+
+    def _channels_problem(
+        self, actual: Array, group: Array, floors: Callable[[], Floors]
+    ) -> str | None:
+        if self.deviation(actual, group, 1, self._least_channel).sqnr_db >= _GOOD_APART:
+            return None
+        in_half, unquantized, is_defined = floors()
+        counts, scale = group & is_defined, self._least_channel
+        found = self.deviation(actual, counts, 1, scale).sqnr_db
+        least = self._floor(in_half, counts, scale).sqnr_db - _BELOW_HALF_APART
+        if unquantized is not None:
+            least = min(least, self._floor(unquantized, counts, scale).sqnr_db - _BELOW_HALF_APART)
+        elif 2 * np.count_nonzero(self._expected[group.reshape(-1)]) > group.sum():
+            # Channels that are mostly zero are small by chance, as after a Relu.
+            least = max(least, _LEAST_APART)
+        if found >= min(least, _GOOD_APART):
+            return None
+        return f"has {found:.1f} dB against the CPU provider in its channels of small values"
+
+    def _whole_problem(self, actual: Array, floors: Callable[[], Floors]) -> str | None:
         if not _is_doubtful(self.deviation(actual)):
             return None
         in_half, unquantized, is_defined = floors()

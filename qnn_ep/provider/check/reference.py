@@ -2,37 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from qnn_ep._util.text import shortened
+from qnn_ep.compiler.fusions.masks import is_absorbed
 from qnn_ep.compiler.quantize.dynamic import group_dynamic
 from qnn_ep.compiler.quantize.group_qdq import is_about_quantization
 from qnn_ep.compiler.unit import Unit
-from qnn_ep.ir.source import SourceGraph, Value
-from qnn_ep.ir.source.cpu import CpuGraph
-from qnn_ep.ir.tensor import Array
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value
+from qnn_ep.ir.source.builder import GraphBuilder
+from qnn_ep.ir.source.cpu import ORT_ERRORS, CpuGraph, RunFailed
+from qnn_ep.ir.source.kinds import MOVES
+from qnn_ep.ir.tensor import FLOAT32, Array
 from qnn_ep.provider.check import rounding
 from qnn_ep.provider.check.criterion import Floors, Output
+from qnn_ep.provider.check.indices import Lookup, lookups
+from qnn_ep.provider.check.survey import Survey, survey
+
+_SIGMOIDS, _SOFTMAXES = ("HardSigmoid", "Sigmoid"), ("Softmax",)
+# To these, a probability near zero matters at its own scale.
+_MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
+_MOST_FLIPPED = 0.02  # Of the integers in an output, near ties may change this share.
+
+
+def between_units(graph: SourceGraph, units: Iterable[Sequence[SourceNode]]) -> set[str]:
+    """The results that leave their unit, and so are rounded as tensors of their own."""
+    found = set()
+    for members in map(set, units):
+        for name in (y for node in members for y in node.outputs if y):
+            if name in graph.output_names or not members.issuperset(graph.readers[name]):
+                found.add(name)
+    return found
 
 
 class Reference:
-    """`unit_outputs` are the values that the NPU rounds. `is_mask` asks about an output."""
+    """`unit_outputs` are the values that the NPU rounds."""
 
     def __init__(
-        self,
-        graph: SourceGraph,
-        values: Mapping[str, Value],
-        unit_outputs: Collection[str],
-        is_mask: Callable[[str], bool],
+        self, graph: SourceGraph, values: Mapping[str, Value], unit_outputs: Collection[str] = ()
     ) -> None:
-        self.graph, self.values = graph, values
-        self.unit_outputs, self.is_mask = unit_outputs, is_mask
+        self.graph, self.values, self.unit_outputs = graph, values, unit_outputs
         self._exact = _without_needless_rounding(graph)
         self.expected = CpuGraph(self._exact).run(values)
         self._by_switch: dict[str, Mapping[str, Array]] = {}
+        self._outputs: dict[str, Output] = {}
+
+    @cached_property
+    def lookups(self) -> list[Lookup]:
+        return lookups(self.graph)
+
+    @cached_property
+    def survey(self) -> Survey:
+        return survey(self._exact, self.values, {each.data for each in self.lookups})
+
+    def is_mask(self, name: str) -> bool:
+        """Whether all its huge values mean the same to whatever reads them."""
+        return is_absorbed(self.graph, SourceNode("", (), (name,)))
+
+    def suffers_from(self, names: Collection[str], least_db: float) -> bool:
+        """Whether an output falls under `least_db` with these tensors alone in half precision."""
+        try:
+            on_cpu, values = self._narrowing
+            results = on_cpu.run({**values, **rounding.narrowed(self._exact, names)})
+        except ORT_ERRORS as error:  # It may have turned an index or a size into a bad one.
+            return isinstance(error, RunFailed)
+        for (name, want), got in zip(self.expected.items(), results.values(), strict=True):
+            if got.shape != want.shape:
+                return True
+            if self._is_exact(name):
+                if (got != want).sum() > _MOST_FLIPPED * want.size:
+                    return True
+            elif self._output(name).is_under(got, least_db):
+                return True
+        return False
+
+    def floor_db(self) -> float:
+        """What rounding alone leaves of the worst output."""
+        return self.sqnr_db(self._disturbed(rounding.IN_HALF))
+
+    @cached_property
+    def _narrowing(self) -> tuple[CpuGraph, Mapping[str, Value]]:
+        graph = rounding.with_narrowing(self._exact)
+        return CpuGraph(graph), {**graph.values, **self.values}
 
     @property
     def says_nothing(self) -> bool:
@@ -45,7 +100,7 @@ class Reference:
         """What is wrong with the first output that is, in words."""
         for name, want in self.expected.items():
             if name in actual and (problem := self._problem(name, want, actual[name])):
-                return f"'{name}' {problem}"
+                return f"'{shortened(name)}' {problem}"
         return None
 
     def sqnr_db(self, actual: Mapping[str, Array]) -> float:
@@ -69,9 +124,35 @@ class Reference:
         return self.expected[name].dtype.kind != "f" and name not in self._quantized
 
     def _output(self, name: str) -> Output:
-        want = self.expected[name]
-        is_mask = want.dtype.kind == "f" and self.is_mask(name)
-        return Output(want, is_quantized=name in self._quantized, is_mask=is_mask)
+        if name not in self._outputs:
+            want, makers = self.expected[name], self._probabilities_in(name)
+            self._outputs[name] = Output(
+                want,
+                is_quantized=name in self._quantized,
+                is_mask=want.dtype.kind == "f" and self.is_mask(name),
+                has_probabilities=bool(makers),
+                # All of a Softmax has a scale of its own, since it adds up to 1.
+                is_probability=bool(makers) and self.graph.producers[name].op not in _SOFTMAXES,
+            )
+        return self._outputs[name]
+
+    def _probabilities_in(self, name: str) -> list[SourceNode]:
+        """The nodes that make them, if they reach this output unchanged."""
+        graph = self.graph
+        if any(reader.op in _MAGNIFYING for reader in graph.whole.readers[name]):
+            return []
+        passing = MOVES | {"Cast", "Concat", "DequantizeLinear", "QuantizeLinear", "ReduceMax"}
+        found, pending, seen = [], [name], {name}
+        while pending:
+            if (maker := graph.producers.get(pending.pop())) is None:
+                continue
+            if maker.op in (*_SIGMOIDS, *_SOFTMAXES):
+                found.append(maker)
+            elif maker.op in passing:
+                sources = set(maker.inputs if maker.op == "Concat" else maker.inputs[:1]) - seen
+                pending += sources
+                seen |= sources
+        return found if self.expected[name].dtype.kind == "f" else []
 
     @cached_property
     def _quantized(self) -> set[str]:
@@ -116,11 +197,16 @@ class Reference:
 def _without_needless_rounding(graph: SourceGraph) -> SourceGraph:
     """The CPU provider rounds some activations to 8 bits where the NPU keeps them in float."""
     units = group_dynamic(graph, [Unit.of(node) for node in graph.nodes], set(graph.nodes))
-    nodes, values = [], dict(graph.values)
+    builder = GraphBuilder("qnn_ep/reference", graph.values)
     for step in (step for unit in units for step in unit.steps):
-        is_rounding = step.op == "MatMulNBits"
-        exact = {**step.attributes, "accuracy_level": 0}
-        nodes.append(replace(step, attributes=exact) if is_rounding else step)
-        for name in (y for y in step.outputs if y and y not in values):  # Dequantized weights.
-            values[name] = replace(values[step.inputs[1]], name=name, is_constant=False, data=None)
-    return replace(graph, nodes=nodes, values=values)
+        if step.op == "DequantizeLinear" and step.outputs[0] not in graph.values:
+            # These weights are spelled out, since before opset 13 the op has no axis.
+            stored, scale, zero = step.inputs
+            real = builder.cast(stored, FLOAT32)
+            real = builder.Sub(real, builder.cast(zero, FLOAT32)) if zero else real
+            step = SourceNode("Mul", (real, scale), step.outputs)
+            builder.values[step.outputs[0]] = replace(builder.values[real], name=step.outputs[0])
+        elif step.op == "MatMulNBits":
+            step = replace(step, attributes={**step.attributes, "accuracy_level": 0})
+        builder.nodes.append(step)
+    return replace(graph, nodes=builder.nodes, values=builder.values)

@@ -11,7 +11,15 @@ from qnn_ep.compiler.partition.culprits import change_of, find_fault
 from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.remedies import Change, Remedy, Repair
 from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
-from qnn_ep.provider.check.trials import Trial, Trials
+from qnn_ep.ir.tensor import HALF_MAX
+from qnn_ep.provider.check import ranges
+from qnn_ep.provider.check.survey import limit_of
+from qnn_ep.provider.check.trials import HARMLESS_DB, NEAR_THE_FLOOR_DB, Trial, Trials
+
+# A tensor leaves half precision if it alone brings an output under the first, or if that is not
+# enough under the second.
+_FRAGILE_DB = 35.0, 48.0
+_BELOW_THE_FLOOR = 15.0  # In dB. So much more noise than rounding explains is usual.
 
 
 class Repairer:
@@ -36,12 +44,17 @@ class Repairer:
         Each round mends one fault. `failed` is a run of the whole with `start`.
         """
         self._repair, trial = start, failed
+        for least_db in _FRAGILE_DB if failed.results else ():
+            trial = self._mend_ranges(trial, least_db)
+            if self._needs_forbidden_cpu:
+                return self._repair, None
+            if not trial.problem and self._is_near_the_floor(trial):
+                break
         while trial.problem:
             self.is_provisional |= trial.is_provisional
-            lowered = self._trials.replanning.lower(self._repair).lowered
-            self._units = [x for x in lowered if not _is_folded(x)]
+            self._lower()
             self._mend_one_fault(trial.problem)
-            if not self._allows_cpu and self._repair.nodes(Remedy.CPU):
+            if self._needs_forbidden_cpu:
                 return self._repair, None
             stop_idle_workers()
             trial = self._trials.whole(self._repair)
@@ -49,6 +62,57 @@ class Repairer:
                 break  # Nothing is left on the NPU, so there is nothing more to mend.
         self.is_provisional |= trial.is_provisional
         return self._repair, trial
+
+    @property
+    def _needs_forbidden_cpu(self) -> bool:
+        return not self._allows_cpu and bool(self._repair.nodes(Remedy.CPU))
+
+    def _lower(self) -> None:
+        lowered = self._trials.replanning.lower(self._repair).lowered
+        self._units = [x for x in lowered if not _is_folded(x)]
+
+    def _is_near_the_floor(self, trial: Trial) -> bool:
+        reference = self._trials.reference
+        sqnr_db = reference.sqnr_db(trial.results)
+        is_near = sqnr_db >= NEAR_THE_FLOOR_DB or sqnr_db >= reference.floor_db() - _BELOW_THE_FLOOR
+        return is_near or not self._allows_cpu
+
+    def _mend_ranges(self, trial: Trial, least_db: float) -> Trial:
+        """Scales or moves the tensors that half precision fails, if there are any."""
+        trials, reference, start = self._trials, self._trials.reference, self._repair
+        rooms, graph = trials.rooms(trial.pieces, start), reference.graph
+        floats = [name for name in rooms if limit_of(graph.values[name]) == HALF_MAX]
+        over = [name for name in floats if rooms[name] < 1]
+        over = over if over and reference.suffers_from(over, HARMLESS_DB) else []
+        over += (name for name in rooms if rooms[name] < 1 and name not in floats)
+        others = [
+            x
+            for x in floats
+            if rooms[x] >= 1 and x in trial.pieces.edges and not self._is_quantized(x)
+        ]
+        weak = ranges.fragile(reference, others, least_db, self._deadline)
+        if not over and not weak:
+            return trial
+        self._lower()
+        scaled, unscaled = ranges.scaling(reference, self._units, over, weak)
+        attempts = [(scaled, {*weak, *unscaled})] * bool(scaled) + [([], {*weak, *over})]
+        for changes, moved in attempts:
+            moves = ranges.to_cpu(self._units, moved)
+            self._repair = start._replace(changes=(*start.changes, *changes, *moves))
+            if self._needs_forbidden_cpu:
+                break
+            trial = trials.whole(self._repair)
+            if not trial.problem and self._is_near_the_floor(trial):
+                break
+        if culprits := ranges.users_of(self._units, {*weak, *over}):
+            self._found(start, culprits)
+        return trial
+
+    def _is_quantized(self, name: str) -> bool:
+        """Then the NPU holds it as integers."""
+        graph = self._trials.reference.graph
+        readers, maker = graph.readers[name], graph.producers.get(name)
+        return bool(maker and maker.op == DEQUANTIZE) or any(x.op == QUANTIZE for x in readers)
 
     def _mend_one_fault(self, problem: str) -> None:
         if not self._units:

@@ -10,9 +10,10 @@ from functools import cached_property
 from qnn_ep.compiler.partition.lowering import Lowering
 from qnn_ep.compiler.partition.plan import Plan
 from qnn_ep.compiler.partition.planner import Planner
-from qnn_ep.compiler.partition.remedies import Repair
+from qnn_ep.compiler.partition.remedies import Remedy, Repair, scaled_tensors
 from qnn_ep.ir.source import SourceGraph, SourceNode
 from qnn_ep.ir.tensor import Tensor
+from qnn_ep.provider.check.watches import with_watches
 from qnn_ep.provider.planning import Planning
 
 
@@ -27,10 +28,16 @@ class Replanning:
     def lower(self, repair: Repair) -> Lowering:
         return self._planner(repair).lower_partition(self.graph, self._tensors)
 
-    def plan(self, repair: Repair) -> Plan:
-        purpose, planner = (self.name, repair.options), self._planner(repair)
+    def plan(self, repair: Repair, watched: Collection[str] = ()) -> Plan:
+        graph, planner = with_watches(self.graph, watched), self._planner(repair)
+        # By the nodes that the options name, since a name can be written in several ways.
+        changes = [(change.remedy.value, change.nodes) for change in repair.changes]
+        exponents = scaled_tensors(self.graph, repair.options.get(Remedy.SCALED, ()))
+        purpose = self.name, repr(changes), exponents, repair.options.get(Remedy.UNOPTIMIZED)
         return self.planning.cached(
-            self.graph, purpose, lambda: planner.plan_pieces(self.lower(repair))
+            graph,
+            purpose,
+            lambda: planner.plan_pieces(planner.lower_partition(graph, self._tensors)),
         )
 
     def experiment(

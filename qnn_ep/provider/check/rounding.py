@@ -13,6 +13,9 @@ from qnn_ep.ir.tensor import FLOAT32, HALF_MAX, Array
 
 # Inputs of the graph, each 0 or 1. They switch on one kind of disturbance.
 IN_HALF, UNQUANTIZED, WITHOUT_MASKED = "qnn_ep/half", "qnn_ep/unquantized", "qnn_ep/masked"
+_NARROW = "qnn_ep/narrow/"  # Before the name of a tensor.
+_LEAST_NORMAL = 2.0**-14
+_LEAST_OPSET = 9  # For Where, and a Max that broadcasts. Few operators changed before it.
 # A score below this has had a mask added. The mildest that exporters use is -10,000.
 _MASKED = -5000.0
 # Multiplying by this splits a float32 into half precision's 11 bits and the rest (Veltkamp).
@@ -23,6 +26,23 @@ _WEIGHT_STEPS = 127
 def with_rounding(graph: SourceGraph, unit_outputs: Collection[str]) -> SourceGraph:
     """Its outputs are in the same order. Only values between units are rounded, as on the NPU."""
     return _Disturber(graph).run(unit_outputs)
+
+
+def with_narrowing(graph: SourceGraph) -> SourceGraph:
+    """Each float tensor can be held in half precision, range and all. `narrowed` says which are."""
+    return _Disturber(graph).narrow()
+
+
+def narrowed(graph: SourceGraph, names: Collection[str]) -> dict[str, Value]:
+    chosen = set(names)
+    return {_NARROW + x: array_value(_NARROW + x, np.array(x in chosen)) for x in _floats(graph)}
+
+
+def _floats(graph: SourceGraph) -> list[str]:
+    values = (graph.values[name] for name in (*graph.inputs, *graph.producers))
+    return [
+        v.name for v in values if v.dtype is not None and v.dtype.kind == "f" and not v.is_constant
+    ]
 
 
 def switches(on: str) -> dict[str, Value]:
@@ -66,7 +86,35 @@ class _Disturber(GraphBuilder):
                     y = self._rounded_afresh(node, axis)
                 current[name] = y
         outputs = tuple(current[name] for name in graph.outputs)
-        return replace(graph, nodes=self.nodes, values=self.values, outputs=outputs)
+        return self._finished(outputs)
+
+    def narrow(self) -> SourceGraph:
+        graph, floats = self._graph, set(_floats(self._graph))
+        self.values |= narrowed(graph, ())
+
+        def held(name: str) -> str:
+            x = self._to_11_bits(self._held(name))
+            x = self.Where(self.Less(self.Abs(x), _LEAST_NORMAL), 0.0, x)
+            return self.Where(_NARROW + name, self.cast(x, np.dtype(self.values[name].dtype)), name)
+
+        current = {name: held(name) for name in graph.inputs if name in floats}
+        for node in graph.nodes:
+            self.nodes.append(replace(node, inputs=tuple(current.get(x, x) for x in node.inputs)))
+            current |= {name: held(name) for name in node.outputs if name in floats}
+        return self._finished(tuple(current.get(name, name) for name in graph.outputs))
+
+    def _finished(self, outputs: tuple[str, ...]) -> SourceGraph:
+        opsets = {**self._graph.opsets, "": max(self._graph.opsets.get("", 0), _LEAST_OPSET)}
+        return replace(
+            self._graph, nodes=self.nodes, values=self.values, outputs=outputs, opsets=opsets
+        )
+
+    def _held(self, x: str) -> str:
+        return self.Min(self.Max(self.cast(x, FLOAT32), -HALF_MAX), HALF_MAX)
+
+    def _to_11_bits(self, x: str) -> str:
+        scaled = self.Mul(x, _SPLITTER)
+        return self.Sub(scaled, self.Sub(scaled, x))
 
     def _plus(self, x: str, error: str, switch: str) -> str:
         """`error` is float32."""
@@ -77,10 +125,8 @@ class _Disturber(GraphBuilder):
         value = self.values[x]
         if value.dtype is None or value.dtype.kind != "f" or value.is_constant:
             return x
-        held = self.Min(self.Max(self.cast(x, FLOAT32), -HALF_MAX), HALF_MAX)
-        scaled = self.Mul(held, _SPLITTER)
-        rounded = self.Sub(scaled, self.Sub(scaled, held))
-        return self._plus(x, self.Sub(rounded, held), IN_HALF)
+        held = self._held(x)
+        return self._plus(x, self.Sub(self._to_11_bits(held), held), IN_HALF)
 
     def _with_residue(self, dequantize: SourceNode, source: str) -> str:
         """With what quantizing `source` has rounded away, though not what it has clipped."""

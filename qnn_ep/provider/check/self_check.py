@@ -1,115 +1,95 @@
-"""Gives a graph's untried run its verdict: right, repaired, or beyond checking."""
+"""Compares one run of a graph with the CPU provider, and finds a repair if they differ."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
 from typing import NamedTuple
 
 from qnn_ep._util import progress
 from qnn_ep.backend.calls import NO_CHECKS
 from qnn_ep.backend.program import Variant
-from qnn_ep.compiler.fusions.masks import is_absorbed
 from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.plan import Partition
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import InputError
-from qnn_ep.ir.source import SourceGraph, SourceNode, Value
-from qnn_ep.ir.source.cpu import ORT_ERRORS
+from qnn_ep.ir.source import SourceGraph, Value
+from qnn_ep.ir.source.cpu import ORT_ERRORS, RunFailed
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.check.reference import Reference
+from qnn_ep.provider.check.reference import Reference, between_units
 from qnn_ep.provider.check.replanning import Replanning
 from qnn_ep.provider.check.trials import Trial, Trials
 from qnn_ep.provider.planning import Planning
 from qnn_ep.provider.run.pieces import Pieces, RunVariant
 
-_BAD_INDEX = re.compile(r"while running (Gather|Scatter)\w* node.* (indices|indice|index)\b", re.I)
+_BAD_INDEX = re.compile(
+    r"while running (Gather|Scatter|RotaryEmbedding)\w* node.* "
+    r"(indices|indice|index|position_ids)\b",
+    re.I,
+)
 
 
 class Unchecked(Exception):
-    """The CPU provider cannot run the partition, as with an operator that it does not have."""
+    """The CPU provider cannot run the partition: on these inputs, or on any."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"the CPU provider fails on it: {' '.join(str(error).split())}")
+        self.is_for_good = not isinstance(error, RunFailed)
 
 
 class Verdict(NamedTuple):
     trial: Trial | None  # A run that passed. None if the repair needs a CPU that is not allowed.
     repair: Repair | None
-    is_conclusive: bool = True  # Not so if the inputs left nothing to compare.
     is_provisional: bool = False
 
 
-@dataclass(eq=False)
 class SelfCheck:
-    """For one partition. `model` is the graph that it is part of."""
+    """Of `partition`, which is part of `model`, on `values`. Raises `Unchecked`."""
 
-    planning: Planning
-    model: SourceGraph
-    partition: Partition
-
-    def run(
+    def __init__(
         self,
-        pieces: Pieces,
-        repair: Repair | None,
+        planning: Planning,
+        model: SourceGraph,
+        partition: Partition,
         values: Mapping[str, Value],
-        run_variant: RunVariant,
-        known: Sequence[Repair],
-    ) -> Verdict:
-        """`pieces` has `repair` already. The `known` repairs have mended other shapes."""
-        trials, start = self._trials(values), repair or Repair("")
+    ) -> None:
+        self._planning, self._label, self.values = planning, partition.label, values
+        graph = partition.subgraph(model, values)
+        try:
+            self.reference = Reference(graph, values, between_units(graph, partition.units))
+        except ORT_ERRORS as error:
+            if _BAD_INDEX.search(message := " ".join(str(error).split())):
+                # HTP would return numbers for it.
+                raise InputError(f"{self._label}: {message}") from None
+            raise Unchecked(error) from None
+        self.trials = Trials(self.reference, Replanning(planning, partition.name, graph), self._run)
+
+    def run(self, pieces: Pieces, repair: Repair | None, run_variant: RunVariant) -> Verdict:
+        """`pieces` have `repair` already."""
+        trials, start = self.trials, repair or Repair("")
         first = trials.judge(pieces, start, run_variant)
         if not first.problem:
-            return Verdict(first, repair, not trials.reference.says_nothing)
-        for earlier in known:
-            if earlier is not repair and not (trial := trials.whole(earlier)).problem:
-                return Verdict(trial, earlier, is_provisional=trial.is_provisional)
+            return Verdict(first, repair)
 
         from qnn_ep.provider.check.repair import Repairer
 
-        search = Repairer(
-            trials,
-            partial(self._dump, trials),
-            self.planning.options.repair_seconds,
-            self.planning.allows_cpu,
-        )
-        problem = f"{self.partition.label} failed its check: {first.problem}"
+        options, allows_cpu = self._planning.options, self._planning.allows_cpu
+        repairer = Repairer(trials, self._dump, options.repair_seconds, allows_cpu)
+        problem = f"{self._label} failed its check: {first.problem}"
         progress.learned("check", f"{problem}.")
-        found, passed = search.run(first, start._replace(problem=problem, outcome=""))
+        found, passed = repairer.run(first, start._replace(problem=problem, outcome=""))
+        found = found.with_short_entries(self.reference.graph.whole)
         if passed and not found.outcome:
-            sqnr_db = trials.reference.sqnr_db(passed.results)
+            sqnr_db = self.reference.sqnr_db(passed.results)
             found = found._replace(outcome="exact" if sqnr_db == math.inf else f"{sqnr_db:.1f} dB")
-        return Verdict(passed, found, is_provisional=search.is_provisional)
-
-    def _trials(self, values: Mapping[str, Value]) -> Trials:
-        graph = self.partition.subgraph(self.model, values)
-        inner = {name for unit in self.partition.units for name in _only_read_within(graph, unit)}
-
-        @cache
-        def is_mask(name: str) -> bool:
-            maker = self.model.producers.get(name)
-            return maker is not None and is_absorbed(self.model, maker)
-
-        try:
-            reference = Reference(graph, values, graph.producers.keys() - inner, is_mask)
-        except ORT_ERRORS as error:
-            message = " ".join(str(error).split())
-            if _BAD_INDEX.search(message):  # HTP would return numbers for it.
-                raise InputError(f"{self.partition.label}: {message}") from None
-            raise Unchecked(message) from None
-        return Trials(reference, Replanning(self.planning, self.partition.name, graph), self._run)
+        return Verdict(passed, found, repairer.is_provisional)
 
     def _run(self, variant: Variant, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-        execute = self.planning.connection.backend.run_untried
-        return variant.run(arrays, NO_CHECKS, execute)
+        return variant.run(arrays, NO_CHECKS, self._planning.connection.backend.run_untried)
 
-    def _dump(self, trials: Trials, repair: Repair, culprits: Sequence[Lowered]) -> None:
-        if self.planning.options.fault_dir:
+    def _dump(self, repair: Repair, culprits: Sequence[Lowered]) -> None:
+        if self._planning.options.fault_dir:
             from qnn_ep.provider.check.fault_dump import dump_wrong_result
 
-            dump_wrong_result(trials, repair, culprits)
-
-
-def _only_read_within(graph: SourceGraph, unit: Sequence[SourceNode]) -> list[str]:
-    made = (name for node in unit for name in node.outputs if name not in graph.output_names)
-    return [name for name in made if all(reader in unit for reader in graph.readers[name])]
+            dump_wrong_result(self.trials, repair, culprits)

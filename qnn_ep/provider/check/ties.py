@@ -95,7 +95,6 @@ class Ties:
             replace(graph, nodes=nodes, values=values, outputs=outputs),
             {**plain.values, **given},
             plain.unit_outputs,
-            plain.is_mask,
         )
         for y, unforced in pairs.items():
             flipped = decided.expected[y] != decided.expected[unforced]

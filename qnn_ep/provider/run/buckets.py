@@ -156,7 +156,7 @@ def _check_for_leaks(graph: SourceGraph, padding: Padding, values: Mapping[str, 
         raise Unsupported(
             "a value that follows from the shapes is out of the NPU's range"
         ) from None
-    results = Reference(padding.graph, given, (), lambda name: False).expected
+    results = Reference(padding.graph, given).expected
     require_no_leak(graph, values, padding.finish(host, results))
 
 
@@ -167,7 +167,7 @@ def require_no_leak(
     from qnn_ep.compiler.quantize.group_qdq import is_about_quantization
     from qnn_ep.provider.check.reference import Reference
 
-    reference = Reference(graph, values, graph.producers.keys(), lambda name: False)
+    reference = Reference(graph, values, graph.producers.keys())
     if problem := reference.problem(results):
         raise Unsupported(f"{LEAK}: {problem}")
     is_float = not any(map(is_about_quantization, graph.nodes))

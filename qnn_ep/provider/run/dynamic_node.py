@@ -48,10 +48,11 @@ class DynamicNode(FusedNode):
         self._make_room()
         runner = self._in_bucket(values)
         if not runner:
-            plan = self._planning.plan_variant(self.partition.subgraph(self._model, values))
+            plan, form, watched = self._plan(self.partition.subgraph(self._model, values))
             if not plan.partitions:
                 return self._fall_back(values, plan.refusals)
-            runner = self._exact(self.partition.variant_from(plan.partitions[0], values), {})
+            variant = self.partition.variant_from(plan.partitions[0], values)
+            runner = self._exact(variant, form, {}, watched)
         native = self._add(runner)
         self._compiles += 1
         self._warn_if_shapes_never_repeat()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeAlias
 
 from qnn_ep.backend.program import Variant
@@ -11,6 +12,7 @@ from qnn_ep.compiler.partition.plan import Partition, Plan, Refusal
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value, array_value
 from qnn_ep.ir.source.slicing import needed_for, part_of
 from qnn_ep.ir.tensor import Array
+from qnn_ep.provider.check.watches import is_watch
 
 RunVariant: TypeAlias = Callable[[Variant, Mapping[str, Array]], Mapping[str, Array]]
 
@@ -35,9 +37,13 @@ class CpuPiece:
 
 
 class Pieces:
-    """Each of the plan's partitions has one variant, and its other nodes are for the CPU."""
+    """Each of the plan's partitions has one variant, and its other nodes are for the CPU.
 
-    def __init__(self, plan: Plan) -> None:
+    `form` is what the cache knows them by: by default the plan's entry, and "" without a cache.
+    """
+
+    def __init__(self, plan: Plan, form: str = "") -> None:
+        self.form = form or (plan.entry.stem if plan.entry else "")
         self.partitions: Sequence[Partition] = plan.partitions
         self.refusals: Sequence[Refusal] = plan.refusals
         self._outputs, self.steps = plan.graph.outputs, _steps(plan)
@@ -50,6 +56,18 @@ class Pieces:
     def sole_variant(self) -> Variant | None:
         """If it is all one graph."""
         return self.variants[0] if len(self.partitions) == 1 and not self.refusals else None
+
+    @cached_property
+    def edges(self) -> frozenset[str]:
+        """The tensors that the NPU's units read from each other or from outside, or hand out."""
+        units = (unit for partition in self.partitions for unit in partition.units)
+        found = {name for partition in self.partitions for name in partition.outputs}
+        for unit in units:
+            made = {name for node in unit for name in node.outputs}
+            found.update(
+                x for node in unit if not is_watch(node) for x in node.reads if x not in made
+            )
+        return frozenset(found)
 
     @property
     def size(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from qnn_ep.compiler.partition.plan import Partition, Refusal, RefusedAt
 from qnn_ep.provider.check.checked import Status
+from qnn_ep.provider.check.watches import is_watch, without_watches
 from qnn_ep.provider.run.node import FusedNode
 
 _FOLLOWS = "its partition cannot be compiled for these shapes"
@@ -24,8 +25,9 @@ def where_it_runs(fused: FusedNode) -> tuple[list[Partition], list[Refusal]]:
     worst = max(forms, key=lambda x: (len(x.refusals), len(x.partitions)), default=None)
     if worst is None or worst.sole_variant:
         return [partition], []
-    pieces = [replace(p, is_dynamic=partition.is_dynamic, variants=()) for p in worst.partitions]
-    return pieces, list(worst.refusals)
+    parts = (p for p in map(without_watches, worst.partitions) if p.units)
+    pieces = [replace(p, is_dynamic=partition.is_dynamic, variants=()) for p in parts]
+    return pieces, [refusal for refusal in worst.refusals if not is_watch(refusal.node)]
 
 
 def least_status(fused: FusedNode) -> str:

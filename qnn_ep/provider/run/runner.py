@@ -19,7 +19,7 @@ from qnn_ep.provider.run.slots import Slots, typed
 if TYPE_CHECKING:
     from qnn_ep.compiler.padding.padding import Padding
 
-InPython: TypeAlias = Callable[[Mapping[str, Value]], Mapping[str, Array]]
+InPython: TypeAlias = Callable[[Mapping[str, Value]], Mapping[str, Array] | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +65,7 @@ class Runner:
         # Caches with their outputs. A run in which one is bound to the other is turned down.
         self.buffers: Mapping[str, str] = {}
         self._signature, self._slots = signature, Slots(signature.inputs)
+        self._built_for: tuple[object, ...] = ()
         self._before: list[_native.Step] = []
         self._after: list[_native.Step] = []
         self._outputs = {name: self._slots.of(name) for name in signature.outputs}
@@ -82,15 +83,25 @@ class Runner:
             if made not in padding.shapes:  # An input is copied, to the output's own slot.
                 self._outputs[name] = self._slots.holding(padding.before.values[made])
 
-    def native(self, on_trial: InPython) -> _native.Runner:
-        """As things stand. Until the graph has earned trust, `on_trial` runs it."""
-        checked, slots = self.checked, self._slots
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a check has changed something since `native` was last called."""
+        return self._built_for != self._state
+
+    @property
+    def _state(self) -> tuple[object, ...]:
+        checked = self.checked
+        return checked.is_on_trial, checked.is_guarded, checked.pieces, checked.trust
+
+    def native(self, on_trial: InPython, in_doubt: InPython) -> _native.Runner:
+        """As things stand. The functions run the graph on trial, and when the guard objects."""
+        checked, slots, self._built_for = self.checked, self._slots, self._state
         if checked.is_on_trial:
             steps = [self._python_step(on_trial)]
         else:
             steps = list(map(self._piece_step, checked.pieces.steps))
-            if checked.may_overflow:
-                steps = [_native.Step.guarded(steps, self._python_step(checked.rule_out_overflow))]
+            if checked.is_guarded or checked.may_overflow:
+                steps = [_native.Step.guarded(steps, self._guard(), self._python_step(in_doubt))]
         pairs = [(slots.of(past), slots.of(present)) for past, present in self.buffers.items()]
         unbound = [_native.Step.unbound(pairs)] if pairs else []
         steps = [*slots.constants, *unbound, *self._before, *steps, *self._after]
@@ -98,11 +109,25 @@ class Runner:
             self.key, self._accepted, steps, len(slots), [*self._outputs.values()]
         )
 
+    def _guard(self) -> _native.Guard | None:
+        """Its probes read the fused node's own inputs, which have no padding."""
+        trust, probes = self.checked.trust, self.checked.findings.probes or ()
+        if not self.checked.is_guarded:
+            return None
+        inputs, watches = (
+            [(self._slot(name), least, most) for name, (least, most) in limits.items()]
+            for limits in (trust.input_limits, trust.watches)
+        )
+        probed = [(self._slots.of(probe.name), bytes.fromhex(probe.rows)) for probe in probes]
+        spot_check = trust.runs, trust.seconds, trust.fingerprint
+        return _native.Guard(probed, trust.regions, inputs, watches, spot_check)
+
     def _slot(self, name: str) -> int:
         """Of a value of the checked graph, whose names are its own if it is padded."""
         if name in self.constants:
             return self._slots.holding(self.constants[name])
-        if not self.padding or self.padding.graph.values[name].is_constant:
+        value = self.padding and self.padding.graph.values.get(name)
+        if not self.padding or (value and value.is_constant):
             return self._slots.of(name)
         if name in self.padding.graph.inputs:
             return self._slots.holding(self.padding.before.values[self.padding.host_names[name]])
@@ -115,7 +140,8 @@ class Runner:
             return _native.Step.cpu(model, inputs, outputs, 0)
         checked = self.checked
         # Unless something may read the inputs later, a graph can write to buffers bound to them.
-        is_alone = not (self.padding or checked.may_overflow or checked.pieces.steps[1:])
+        is_doubted = checked.is_guarded or checked.may_overflow
+        is_alone = not (self.padding or is_doubted or checked.pieces.steps[1:])
         reads, results = (list(map(self._slot, side)) for side in (piece.reads, piece.outputs))
         return _native.Step.graph(checked.program(piece), reads, results, is_alone)
 
@@ -133,9 +159,9 @@ def _call(
     inputs: Sequence[str],
     outputs: Sequence[str],
     tensors: Sequence[Any],
-) -> list[tuple[int, Array]]:
+) -> list[tuple[int, Array]] | None:
     results = function({**constants, **_values(inputs, tensors)})
-    return [typed(results[name]) for name in outputs]
+    return None if results is None else [typed(results[name]) for name in outputs]
 
 
 def _values(names: Sequence[str], tensors: Sequence[Any]) -> dict[str, Value]:

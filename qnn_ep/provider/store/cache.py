@@ -1,7 +1,7 @@
 """Keeps plans, with their compiled graphs, in the folder that `cache_dir` names.
 
 An entry is one file: a line with a checksum of the rest, a line of JSON, then context binaries.
-It is written atomically, and the self-check appends a line for each verdict, so processes need no
+It is written atomically, and the self-check appends a line for each note, so processes need no
 lock. Anything wrong with it makes it a miss.
 """
 
@@ -12,6 +12,7 @@ import logging
 import os
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -75,12 +76,12 @@ class Cache:
             tidy(path, self._backend.options.cache_limit_mb << 20)
         except (InputError, OSError) as error:
             warnings.warn(f"cache_dir is not used: {error}", QnnWarning, stacklevel=2)
-        return _remembering(plan, path)
+        return _taking_notes(plan, path)
 
     def stored(self, entry: Path, graph: SourceGraph) -> Plan:
         plan = self._read(entry, graph)
         mark_used(entry)
-        return _remembering(plan, entry)
+        return _taking_notes(plan, entry)
 
     def _key(self, graph: SourceGraph, context: object) -> str:
         backend = self._backend
@@ -103,11 +104,11 @@ class Cache:
         length, end = _lengths(header)
         if header != _HEADER.format(zlib.crc32(data[_HEADER_BYTES:end]), length, end).encode():
             raise ValueError("wrong checksum")
-        verdicts = _read_verdicts(bytes(data[end:]))
+        notes = _read_notes(bytes(data[end:]))
         index = json.loads(bytes(data[_HEADER_BYTES : _HEADER_BYTES + length]))
         base, nodes = _aligned(_HEADER_BYTES + length), graph.nodes
 
-        def variant(record: Mapping[str, Any], verdict: Any) -> Variant:
+        def variant(record: Mapping[str, Any]) -> Variant:
             executable = None
             if record["size"]:
                 place = slice(base + record["offset"], base + record["offset"] + record["size"])
@@ -120,7 +121,6 @@ class Cache:
                 {name: _read_port(*port) for name, port in record["outputs"].items()},
                 tuple(map(Firing._make, record["trace"])),
                 record["unoptimized_because"],
-                verdict=verdict,
             )
 
         partitions = tuple(
@@ -129,11 +129,10 @@ class Cache:
                 tuple(tuple(nodes[i] for i in unit) for unit in p["units"]),
                 tuple(p["inputs"]),
                 tuple(p["outputs"]),
-                tuple(
-                    variant(v, verdicts.get((p["name"], i))) for i, v in enumerate(p["variants"])
-                ),
+                tuple(map(variant, p["variants"])),
                 p["is_dynamic"],
                 frozenset(p["keyed"]),
+                notes[p["name"]],
             )
             for p in index["partitions"]
         )
@@ -150,49 +149,43 @@ class Cache:
 
 
 def _lengths(header: bytes) -> tuple[int, int]:
-    """Of the JSON, and of all that comes before the verdicts."""
+    """Of the JSON, and of all that comes before the notes."""
     length, end = (int(field, 16) for field in header.split()[3:])
     return length, end
 
 
-def passed_partitions(entry: Path) -> set[str]:
-    """The names of those whose first graph has passed its check."""
+def notes_in(entry: Path) -> Mapping[str, list[Any]]:
     with entry.open("rb") as file:
         file.seek(_lengths(file.read(_HEADER_BYTES))[1])
-        verdicts = _read_verdicts(file.read())
-    return {name for (name, number), v in verdicts.items() if number == 0 and isinstance(v, str)}
+        return _read_notes(file.read())
 
 
-def _remembering(plan: Plan, path: Path) -> Plan:
+def _taking_notes(plan: Plan, path: Path) -> Plan:
     for partition in plan.partitions:
-        for number, variant in enumerate(partition.variants):
-            variant.remember = partial(_append_verdict, path, partition.name, number)
+        partition.add_note = partial(_append_note, path, partition.name)
     return replace(plan, entry=path)
 
 
-def _verdict_line(text: bytes) -> bytes:
+def _note_line(text: bytes) -> bytes:
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
-def _append_verdict(path: Path, partition: str, number: int, verdict: object) -> None:
+def _append_note(path: Path, partition: str, note: object) -> None:
     """If the entry is gone or read-only, the next session checks again."""
-    with suppress(OSError), os.fdopen(os.open(path, _APPEND), "ab") as file:
-        file.write(_verdict_line(json.dumps([partition, number, verdict]).encode()))
+    with suppress(OSError), os.fdopen(os.open(path, _APPEND), "ab", buffering=0) as file:
+        file.write(_note_line(json.dumps([partition, note]).encode()))
 
 
-def _read_verdicts(data: bytes) -> dict[tuple[str, int], Any]:
-    """A verdict is any JSON. Text says that the graph has passed, and replaces no other verdict:
-    a repair stands, even if another session's inputs did not show the fault.
-    """
-    verdicts: dict[tuple[str, int], Any] = {}
+def _read_notes(data: bytes) -> defaultdict[str, list[Any]]:
+    """By partition. A note is any JSON."""
+    notes = defaultdict(list)
     for line in data.splitlines(keepends=True):
         text = line.partition(b" ")[2].removesuffix(b"\n")
-        if line != _verdict_line(text):
-            raise ValueError("wrong checksum of a verdict")
-        partition, number, verdict = json.loads(text)
-        if not isinstance(verdict, str) or (partition, number) not in verdicts:
-            verdicts[partition, number] = verdict
-    return verdicts
+        if line != _note_line(text):
+            raise ValueError("wrong checksum of a note")
+        partition, note = json.loads(text)
+        notes[partition].append(note)
+    return notes
 
 
 def _aligned(offset: int) -> int:

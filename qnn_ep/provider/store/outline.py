@@ -10,9 +10,9 @@ import base64
 import json
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,16 @@ from qnn_ep._util.files import atomic_write
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.compiler.partition.plan import Partition, Plan
 from qnn_ep.compiler.registry import user_builders
-from qnn_ep.errors import Error
-from qnn_ep.ir.source import SourceGraph, SourceNode, messages
+from qnn_ep.errors import Error, InputError
+from qnn_ep.ir.source import SourceGraph, SourceNode, Value, messages
 from qnn_ep.ir.source.reading import read_value
 from qnn_ep.options import Options, parse_options
+from qnn_ep.provider.check.findings import runs_without_weights
 from qnn_ep.provider.store import cache
 from qnn_ep.provider.store.cache_limit import mark_used
 from qnn_ep.provider.store.fingerprint import builder_versions, digest, package_state
 from qnn_ep.provider.store.model_files import external_data
-from qnn_ep.provider.store.weights import needs_weights_later
+from qnn_ep.provider.store.weights import needs_weights_later, spilled_constants
 from qnn_ep.saver import recording
 
 _LOCATING_OPTIONS = ("cache_dir", "backend_path", "backend_type")
@@ -41,6 +42,37 @@ class Outline:
     model: bytes
     graph: SourceGraph
     entry: Path  # In the cache. It has the plan of `graph`.
+    files: Mapping[str, list[int]]  # The model's, each with the state that it had.
+
+    # Has ONNX Runtime read the model itself, and calls the function with its graph.
+    read_model: Callable[[Callable[[SourceGraph], None]], None] | None = None
+
+    def completed(
+        self, partitions: Sequence[Partition]
+    ) -> dict[str, tuple[SourceGraph, Partition, Mapping[str, Value]]]:
+        """Each partition in the model itself, with its constants. Raises InputError."""
+        found = {}
+
+        def take(graph: SourceGraph) -> None:
+            real, model = (
+                dict(zip(self.graph.nodes, graph.nodes, strict=True)),
+                graph.without_data(),
+            )
+            for each in partitions:
+                whole = replace(
+                    each, units=tuple(tuple(map(real.__getitem__, x)) for x in each.units)
+                )
+                found[each.name] = model, whole, spilled_constants(graph, whole)
+
+        if self.read_model and self._is_current:
+            self.read_model(take)
+        if not found or not self._is_current:
+            raise InputError(f"'{self.graph.model_path}' has changed since the session was opened")
+        return found
+
+    @property
+    def _is_current(self) -> bool:
+        return all(_state(Path(file)) == state for file, state in self.files.items())
 
 
 class OutlineFile:
@@ -72,10 +104,14 @@ class OutlineFile:
             record = json.loads(zlib.decompress(self._path.read_bytes()))
             entry = self._path.with_name(record["entry"])
             is_current = all(_state(Path(file)) == state for file, state in record["files"].items())
-            if is_current and cache.passed_partitions(entry) >= set(record["to_check"]):
+            notes, mode = cache.notes_in(entry), record["verify"]
+            if is_current and all(
+                runs_without_weights(notes[x], mode) for x in record["partitions"]
+            ):
                 mark_used(self._path)
-                graph = _read_graph(record["graph"], self._model)
-                return Outline(base64.b64decode(record["model"]), graph, entry)
+                graph = _read_graph(record["graph"], self._model.absolute())
+                files = record["files"] | {str(graph.model_path): _state(self._model)}
+                return Outline(base64.b64decode(record["model"]), graph, entry, files)
         return None
 
     def write(self, plan: Plan, options: Options, opened: ort.InferenceSession) -> None:
@@ -93,7 +129,8 @@ class OutlineFile:
             record = {
                 "entry": plan.entry.name,
                 "files": states,
-                "to_check": [p.name for p in plan.partitions if options.verify_mode != "off"],
+                "partitions": [partition.name for partition in plan.partitions],
+                "verify": options.verify_mode,
                 "graph": _graph_record(plan.graph),
                 "model": base64.b64encode(_small_model(plan, opened.get_modelmeta())).decode(),
             }
@@ -111,7 +148,7 @@ def _state(path: Path) -> list[int]:
 
 
 def _stands_alone(plan: Plan) -> bool:
-    """Whether no run can need a large constant, and the outline can declare all its values."""
+    """Whether only a check needs large constants, and the outline can declare all its values."""
     graph = plan.graph
     if any(p.is_dynamic or needs_weights_later(graph, p) for p in plan.partitions):
         return False
