@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from qnn_ep._util.text import shortened
 from qnn_ep.backend.worker import stop_idle_workers
 from qnn_ep.compiler import pipeline
 from qnn_ep.compiler.partition.culprits import change_of, find_fault
@@ -93,6 +94,9 @@ class Repairer:
         weak = ranges.fragile(reference, others, least_db, self._deadline)
         if not over and not weak:
             return trial
+        if over and "overflowed" not in start.problem:
+            largest = f"'{shortened(over[0])}' reaches {reference.survey.largest(over[0]):.3g}"
+            start = start._replace(problem=f"{start.problem}; {largest}, and has overflowed")
         self._lower()
         scaled, unscaled = ranges.scaling(reference, self._units, over, weak)
         attempts = [(scaled, {*weak, *unscaled})] * bool(scaled) + [([], {*weak, *over})]

@@ -30,6 +30,8 @@ class Replanning:
 
     def plan(self, repair: Repair, watched: Collection[str] = ()) -> Plan:
         graph, planner = with_watches(self.graph, watched), self._planner(repair)
+        if not repair.changes:  # As a later session will ask for it, and so find it in the cache.
+            return self.planning.plan_variant(graph)
         # By the nodes that the options name, since a name can be written in several ways.
         changes = [(change.remedy.value, change.nodes) for change in repair.changes]
         exponents = scaled_tensors(self.graph, repair.options.get(Remedy.SCALED, ()))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from qnn_ep._util.text import shortened
 from qnn_ep.backend.status import BackendDied, CallError
 from qnn_ep.compiler.fusions.scaling import held_exponents
 from qnn_ep.compiler.partition.plan import RefusedAt
@@ -85,10 +84,7 @@ class Trials:
         names = self.overflowing(trial.pieces, repair)
         if not names or not self.reference.suffers_from(names, HARMLESS_DB):
             return None
-        return (
-            f"it has {sqnr_db:.1f} dB against the CPU provider, and '{shortened(names[0])}' "
-            f"reaches {self.reference.survey.largest(names[0]):.3g}, which is out of range"
-        )
+        return f"it has {sqnr_db:.1f} dB against the CPU provider, and an overflow shows in it"
 
     def whole(self, repair: Repair, watched: Collection[str] = ()) -> Trial:
         plan = self.replanning.plan(repair, watched)

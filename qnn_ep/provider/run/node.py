@@ -102,9 +102,10 @@ class FusedNode:
 
     def reroute(self) -> None:
         """A recording has begun or ended."""
-        for runner in self.runners:
-            runner.checked.reroute()
-            self._refresh(runner)
+        with self._changing:
+            for runner in self.runners:
+                runner.checked.reroute()
+                self._add(runner)
 
     def close(self) -> None:
         for key in self.table.keys:
@@ -129,6 +130,7 @@ class FusedNode:
             exact.buffers = {}
             return self._add(exact)
         runner.is_pinned = exact.is_pinned
+        runner.constants = {**exact.constants, **runner.constants}
         self._remove(exact.key)
         return self._add(runner)
 
@@ -181,11 +183,6 @@ class FusedNode:
             self.table.put(native)
             return native
 
-    def _refresh(self, runner: Runner) -> None:
-        with self._changing:
-            if self._runners.get(runner.key) is runner:
-                self._add(runner)
-
     def _remove(self, key: int) -> None:
         with self._changing:
             self._runners.pop(key, None)
@@ -202,9 +199,9 @@ class FusedNode:
                 values = {**runner.constants, **values}
             return method(runner.checked, values)
         finally:  # A repair is for the other shapes too.
-            for each in self.runners:
-                if each.is_outdated:
-                    self._refresh(each)
+            with self._changing:
+                for each in (each for each in self.runners if each.is_outdated):
+                    self._add(each)
 
     def _read_weights(self, runner: Runner) -> None:
         """A session that was opened from an outline needs the model for its first check."""

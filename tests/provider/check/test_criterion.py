@@ -42,3 +42,16 @@ def test_a_deep_float_model_has_stray_elements_beyond_its_floor(off_by, is_wrong
     floors = Floors(in_half, None, np.ones(expected.shape, bool))
     output = Output(expected, is_quantized=False, is_mask=False)
     assert bool(output.problem(actual, lambda: floors)) == is_wrong
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_boxes_do_not_hide_scores(axes):
+    boxes, scores = np.abs(normal(1, 4, 200)) * 300, np.abs(normal(1, 3, 200)) / 4
+    expected, actual = (
+        np.concatenate([boxes, x], 1).transpose(axes) for x in (scores, np.roll(scores, 1, 2))
+    )
+    floors = Floors(expected * 1.0005, None, np.ones(expected.shape, bool))
+    output = Output(expected, is_quantized=False, is_mask=False)
+    assert output.deviation(actual).sqnr_db > 50
+    assert "in its channels of small values" in output.problem(actual, lambda: floors)
+    assert output.problem(expected * 1.01, lambda: floors) is None

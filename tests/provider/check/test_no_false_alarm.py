@@ -95,3 +95,15 @@ def test_per_tensor_weights_are_rounded_afresh_in_a_channel_with_a_large_one():
     m.qdq(y, 0.0005, np.uint16(32768))
     got, want = passes(m)
     assert np.abs(got - want)[3, :2].min() > 0.2 > 50 * np.abs(got - want)[:, 2:].max()
+
+
+@pytest.mark.parametrize("is_beside_boxes", [False, True])
+def test_a_probability_near_zero_is_right_to_a_few_places(is_beside_boxes):
+    m = Model()
+    x = m.input(normal(8, 64))
+    scores = m.Sigmoid(m.Add(m.MatMul(x, normal(64, 2, scale=0.1)), -16.0))
+    if is_beside_boxes:
+        m.Concat(m.MatMul(x, normal(64, 4, scale=30)), scores, axis=1)
+    got, want = (y[:, -2:] for y in passes(m))
+    assert sqnr(want, got) < 20
+    np.testing.assert_allclose(got, want, atol=1e-4)

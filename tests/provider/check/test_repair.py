@@ -73,7 +73,7 @@ def repaired(model, match, **options):
 
 def test_a_right_graph_is_checked_once_and_then_runs_without_python(backend):
     m = layers()
-    session = open_session(m, backend_type=backend)
+    session = open_session(m, backend_type=backend, verify="first")
     assert [p.check for p in state(session).partitions] == ["untried"]
     assert_outputs(session, m.feed, reference(m))
     assert [p.check for p in state(session).partitions] == ["passed"]
@@ -199,8 +199,9 @@ def test_ops_that_are_wrong_in_any_one_graph_are_parted(monkeypatch):
 
 
 def overflowing_half():
+    """No scaling helps, since the output itself is out of range."""
     m = Model()
-    m.Mul(m.MatMul(m.input(np.float32([[1, 100, 500, 1e4]])), np.eye(4, dtype="f4") * 1000), 0.001)
+    m.Mul(m.MatMul(m.input(np.float32([[1, 100, 500, 1e4]])), np.eye(4, dtype="f4") * 1000), 0.5)
     return m
 
 

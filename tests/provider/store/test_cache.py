@@ -124,19 +124,19 @@ def test_only_abandoned_partial_files_are_cleared(tmp_path):
     assert (old.exists(), growing.exists()) == (False, True)
 
 
-def test_a_verdict_is_any_json_and_a_later_pass_does_not_replace_it(tmp_path):
+def test_a_note_is_any_json(tmp_path):
     opened = open_session(model(), cache_dir=tmp_path, verify="off")
 
-    def variant():
+    def partition():
         session = provider_of(opened)
         plan = session.plans[0]
         stored = Cache(tmp_path, session.connection.backend, []).stored(plan.entry, plan.graph)
-        return stored.partitions[0].variants[0]
+        return stored.partitions[0]
 
-    first, repair = variant(), {"steps": [1, None, "a\nb"]}
-    for verdict in ("passed", repair, "passed"):
-        first.remember(verdict)
-    assert variant().verdict == repair
+    first, notes = partition(), [{"steps": [1, None, "a\nb"]}, {"steps": []}]
+    for note in notes:
+        first.add_note(note)
+    assert partition().notes == notes
 
 
 def test_every_source_file_of_the_package_is_in_the_key():

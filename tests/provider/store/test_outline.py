@@ -48,7 +48,7 @@ def interface(session):
     return (
         fields,
         [[(x.name, x.type, x.shape) for x in edge] for edge in edges],
-        replace(state, id=0),
+        replace(state, id=0, compilations=0, checks=0),
     )
 
 
