@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ from qnn_ep.ir.tensor import Array
 from qnn_ep.provider.check import watches
 from qnn_ep.provider.check.findings import Findings
 from qnn_ep.provider.check.overflow import is_free_of_overflow, may_overflow
-from qnn_ep.provider.check.trust import Reading, Trust
+from qnn_ep.provider.check.trust import Probe, Reading, Trust
 from qnn_ep.provider.planning import Planning
 from qnn_ep.provider.run.pieces import Pieces, RunVariant
 
@@ -66,7 +66,9 @@ class Checked:
         self.inputs, self.outputs = variant.inputs, partition.outputs
         self._mode, self._lock = planning.verify_mode(partition), threading.RLock()
         self._rejections = 0
-        self._error: tuple[Sequence[Reading], str] | None = None  # With the inputs that showed it.
+        self._error: tuple[Mapping[Probe, Reading], str] | None = (
+            None  # With the inputs that showed it.
+        )
         backend, debug = self._connection.backend, planning.options.debug
         self.may_overflow = backend.target.is_htp and may_overflow(model, partition)
         self._checks: Checks = {
@@ -227,8 +229,7 @@ class Checked:
         from qnn_ep.provider.check.self_check import SelfCheck, Unchecked
 
         findings, start = self.findings, time.perf_counter()
-        probes = findings.probes_in(values)
-        readings = [probe.read(values) for probe in probes]
+        readings = {probe: probe.read(values) for probe in findings.probes_in(values)}
         if self._error and (self._mode == "first" or self._error[0] == readings):
             raise BackendError(self._error[1])
         try:
@@ -240,7 +241,7 @@ class Checked:
             return None, False
         seconds = time.perf_counter() - start
         findings.checks += 1
-        if odd := [p.name for p, x in zip(probes, readings, strict=True) if not p.is_finite(x)]:
+        if odd := [probe.name for probe, x in readings.items() if not probe.is_finite(x)]:
             return self._without_numbers(check, odd[0], run_variant)
 
         trial, repair, is_provisional = check.run(self.pieces, self._repair, run_variant)
@@ -274,7 +275,7 @@ class Checked:
         return expected, True
 
     def _earn_trust(
-        self, check: SelfCheck, trial: Trial, readings: Sequence[Reading], seconds: float
+        self, check: SelfCheck, trial: Trial, readings: Mapping[Probe, Reading], seconds: float
     ) -> Trial:
         """After a run that has passed. Gives that run, or the same one with more watches."""
         if self._mode == "auto":

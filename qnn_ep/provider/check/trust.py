@@ -88,11 +88,8 @@ def covers(regions: Sequence[Region], readings: Sequence[Reading]) -> bool:
     return any(all(map(Range.has, region, readings)) for region in regions)
 
 
-def widened(
-    regions: Sequence[Region], readings: Sequence[Reading], down: float, up: float
-) -> list[Region]:
-    """With those of a run that has passed, from 1 / `down` to `up` times its magnitudes."""
-    new = [Range(x.flags, x.magnitude / down, x.magnitude * up) for x in readings]
+def widened(regions: Sequence[Region], new: Region) -> list[Region]:
+    """It grows together with the region whose ranges are of the same kinds."""
     others = []
     for region in regions:
         if [x.kind for x in region] != [x.kind for x in new]:
@@ -123,7 +120,7 @@ def probes_for(
         table = graph.values[data]
         if origin in names and axis == 0 and table.is_constant and (rows := _row_sizes(table)):
             probes.append(Probe(origin, rows=rows))
-    return probes
+    return list(dict.fromkeys(probes))
 
 
 def _by_value(graph: SourceGraph, name: str) -> list[SourceNode]:

@@ -61,18 +61,14 @@ def without_watches(partition: Partition) -> Partition:
 def short_of_room(
     graph: SourceGraph, rooms: Mapping[str, float], watched: Collection[str]
 ) -> list[str]:
-    """The tensors to watch besides. `rooms` says how many times each could grow.
-
-    One that is beyond its range in a run that has passed does no harm there.
-    """
+    """The tensors to watch besides. `rooms` says how many times each could grow."""
 
     def room(name: str) -> float:
         """Twice the argument squares an exponential, which at 256 leaves no room."""
         is_steep = graph.producers[name].op in _EXPONENTIALS
         return rooms[name] / 256 if is_steep else rooms[name]
 
-    made = (name for name in rooms if name in graph.producers and rooms[name] >= 1)
-    tight = {name for name in made if room(name) < _LEAST_ROOM}
+    tight = {name for name in rooms if name in graph.producers and room(name) < _LEAST_ROOM}
     makers = ((name, graph.producers[name]) for name in sorted(tight.difference(watched)))
     new = [name for name, node in makers if node.op not in _NEVER_GROW]
     return sorted(new, key=room)[: max(_MOST_WATCHES - len(watched), 0)]

@@ -215,13 +215,15 @@ def test_integers_that_outgrow_32_bits_inside_are_repaired():
 
 def test_an_input_that_the_cpu_rejects_does_not_end_checking():
     m = Model()
-    ratio = m.Cast(m.Div(m.input(np.full(8, 4, "i4"), "n"), m.input(np.full(8, 2, "i4"), "d")), to=1)
-    m.Mul(m.Mul(m.input(normal(8), "x"), ratio), 1000.0, name="large")
+    ratio = m.Cast(
+        m.Div(m.input(np.full(8, 4, "i4"), "n"), m.input(np.full(8, 2, "i4"), "d")), to=1
+    )
+    m.Exp(m.Mul(m.input(normal(8), "x"), ratio), name="large")
     session = open_session(m, allow_cpu=True)
     with pytest.warns(qnn_ep.QnnWarning, match="is not checked"):
         session.run(None, m.feed | {"d": np.zeros(8, "i4")})
     with pytest.warns(qnn_ep.QnnWarning, match="'large' on the CPU"):
-        assert_right(session, m, **m.feed | {"x": normal(8, scale=500)})
+        assert_right(session, m, **m.feed | {"x": normal(8) + 8})
 
 
 def test_dynamic_quantization_by_channel_is_checked_in_an_old_opset():
@@ -259,3 +261,12 @@ def test_a_reading_is_exact(dtype, size):
         if x.dtype.kind == "f":
             flags, *ends = read(np.insert(x, size // 2, odd))
             assert (flags & ~7, ends) == (flag, [x.min(), x.max()])
+
+
+def test_a_tensor_that_is_right_just_beyond_half_precision_earns_no_slack():
+    m = Model()
+    m.Sqrt(m.MatMul(m.input(normal(4, 16), "x"), np.full((16, 16), 100, "f4")))
+    session, x = open_session(m), np.linspace(40, 60, 64, dtype="f4").reshape(4, 16)
+    assert_right(session, m, x=x)  # Up to 92,000, which the emulator holds.
+    with pytest.warns(qnn_ep.QnnWarning, match="at a smaller scale"):
+        assert_right(session, m, x=x * 1.9)
