@@ -8,8 +8,9 @@
 
 #include "run/convert.h"
 
-#if defined(__SSE2__) || defined(_M_X64)
-#include <emmintrin.h>
+#if defined(__x86_64__) && defined(__linux__)
+#define QNN_EP_MAY_HAVE_AVX
+#include <immintrin.h>
 #endif
 
 namespace qnn_ep {
@@ -62,46 +63,66 @@ Reading read_integers(const View& tensor, size_t count) {
   return {0, static_cast<double>(least), static_cast<double>(most), static_cast<double>(sum)};
 }
 
-// Compilers do not vectorise a minimum of floats, for NaN's sake. Here the sum shows NaN.
-Reading read_floats(const View& tensor, size_t count) {
-  constexpr size_t kLanes = 16;
-  float least[kLanes], most[kLanes], sum[kLanes] = {};
-  std::fill_n(least, kLanes, element<float>(tensor, 0));
-  std::fill_n(most, kLanes, least[0]);
-  size_t done = 0;
-#if defined(__SSE2__) || defined(_M_X64)
-  __m128 low[4], high[4], total[4];
-  for (size_t j = 0; j < 4; ++j)
-    low[j] = high[j] = _mm_set1_ps(least[0]), total[j] = _mm_setzero_ps();
-  for (; done + kLanes <= count; done += kLanes) {
-    for (size_t j = 0; j < 4; ++j) {
-      const __m128 x = _mm_loadu_ps(static_cast<const float*>(tensor.data) + done + 4 * j);
-      low[j] = _mm_min_ps(low[j], x);
-      high[j] = _mm_max_ps(high[j], x);
-      total[j] = _mm_add_ps(total[j], x);
-    }
-  }
-  for (size_t j = 0; j < 4; ++j) {
-    _mm_storeu_ps(least + 4 * j, low[j]);
-    _mm_storeu_ps(most + 4 * j, high[j]);
-    _mm_storeu_ps(sum + 4 * j, total[j]);
-  }
-#endif
-  // On ARM64, fmin and fmax are single instructions, and do get vectorised.
-  const auto take = [&](size_t lane, float x) {
+// Several running results, so that no step waits for the one before. The sums show NaN.
+struct Lanes {
+  static constexpr size_t kCount = 32;
+  float least[kCount], most[kCount], sum[kCount];
+
+  // For ARM64, where compilers vectorise fmin and fmax.
+  void take(size_t lane, float x) {
     least[lane] = std::fmin(least[lane], x);
     most[lane] = std::fmax(most[lane], x);
     sum[lane] += x;
-  };
-  for (; done + kLanes <= count; done += kLanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) take(lane, element<float>(tensor, done + lane));
   }
-  for (; done < count; ++done) take(0, element<float>(tensor, done));
-  Reading found{0, *std::min_element(least, least + kLanes),
-                *std::max_element(most, most + kLanes)};
-  for (const float part : sum) found.fingerprint += part;
-  if (std::isfinite(found.fingerprint)) return found;
-  return read_slowly(count, [&](size_t i) { return element<float>(tensor, i); });
+
+#ifdef QNN_EP_MAY_HAVE_AVX
+  // For x86-64, where they do not. Gives the number of elements that it has taken.
+  __attribute__((target("avx"))) size_t take_with_avx(const float* data, size_t count) {
+    __m256 low[4], high[4], total[4];
+    for (size_t j = 0; j < 4; ++j) {
+      low[j] = high[j] = _mm256_set1_ps(least[0]);
+      total[j] = _mm256_setzero_ps();
+    }
+    size_t done = 0;
+    for (; done + kCount <= count; done += kCount) {
+      for (size_t j = 0; j < 4; ++j) {
+        const __m256 x = _mm256_loadu_ps(data + done + 8 * j);
+        low[j] = _mm256_min_ps(low[j], x);
+        high[j] = _mm256_max_ps(high[j], x);
+        total[j] = _mm256_add_ps(total[j], x);
+      }
+    }
+    for (size_t j = 0; j < 4; ++j) {
+      _mm256_storeu_ps(least + 8 * j, low[j]);
+      _mm256_storeu_ps(most + 8 * j, high[j]);
+      _mm256_storeu_ps(sum + 8 * j, total[j]);
+    }
+    return done;
+  }
+#endif
+};
+
+Reading read_floats(const View& tensor, size_t count) {
+  constexpr size_t kLanes = Lanes::kCount;
+  const auto at = [&](size_t i) { return element<float>(tensor, i); };
+  if (count < kLanes) return read_slowly(count, at);
+  Lanes lanes{};
+  std::fill_n(lanes.least, kLanes, at(0));
+  std::fill_n(lanes.most, kLanes, at(0));
+  size_t done = 0;
+#ifdef QNN_EP_MAY_HAVE_AVX
+  if (__builtin_cpu_supports("avx")) {
+    done = lanes.take_with_avx(static_cast<const float*>(tensor.data), count);
+  }
+#endif
+  for (; done + kLanes <= count; done += kLanes) {
+    for (size_t lane = 0; lane < kLanes; ++lane) lanes.take(lane, at(done + lane));
+  }
+  for (; done < count; ++done) lanes.take(0, at(done));
+  Reading found{0, *std::min_element(lanes.least, lanes.least + kLanes),
+                *std::max_element(lanes.most, lanes.most + kLanes), 0};
+  for (const float part : lanes.sum) found.fingerprint += part;
+  return std::isfinite(found.fingerprint) ? found : read_slowly(count, at);
 }
 
 // With the other bits of a negative one flipped, halves are in the order of 16-bit integers.

@@ -81,19 +81,29 @@ size_t find_stretches(const View& indices, int64_t size, Stretch* found) {
   return count;
 }
 
-// `last` is the innermost axis that has indices. Within it, a stretch is one copy.
+// Along the innermost axis that has indices, a stretch is one copy.
+inline void copy_stretches(const AxisPicks& axis, const char* from, char* to) {
+  const size_t step = axis.to_stride;
+  for (const Stretch* each = axis.stretches; each != axis.stretches + axis.count; ++each) {
+    std::memcpy(to, from + each->first * step, each->length * step);
+    to += each->length * step;
+    if (each->repeats) repeat(to, to - step, step, each->repeats);
+    to += each->repeats * step;
+  }
+}
+
+// `last` is that axis.
 void copy_picks(const AxisPicks* axis, const AxisPicks* last, const char* from, char* to) {
+  if (axis == last) return copy_stretches(*last, from, to);
   const size_t step = axis->to_stride;
   for (const Stretch* each = axis->stretches; each != axis->stretches + axis->count; ++each) {
-    const char* source = from + each->first * axis->from_stride;
-    if (axis == last) {
-      std::memcpy(to, source, each->length * step);
-    } else {
-      for (size_t i = 0; i < each->length; ++i) {
-        copy_picks(axis + 1, last, source + i * axis->from_stride, to + i * step);
+    for (size_t i = each->first; i < each->first + each->length; ++i, to += step) {
+      if (axis + 1 == last) {
+        copy_stretches(*last, from + i * axis->from_stride, to);
+      } else {
+        copy_picks(axis + 1, last, from + i * axis->from_stride, to);
       }
     }
-    to += each->length * step;
     repeat(to, to - step, step, each->repeats);
     to += each->repeats * step;
   }

@@ -263,10 +263,11 @@ def test_a_reading_is_exact(dtype, size):
             assert (flags & ~7, ends) == (flag, [x.min(), x.max()])
 
 
-def test_a_tensor_that_is_right_just_beyond_half_precision_earns_no_slack():
+def test_a_tensor_that_is_right_beyond_half_precision_earns_no_slack():
     m = Model()
-    m.Sqrt(m.MatMul(m.input(normal(4, 16), "x"), np.full((16, 16), 100, "f4")))
-    session, x = open_session(m), np.linspace(40, 60, 64, dtype="f4").reshape(4, 16)
-    assert_right(session, m, x=x)  # Up to 92,000, which the emulator holds.
-    with pytest.warns(qnn_ep.QnnWarning, match="at a smaller scale"):
-        assert_right(session, m, x=x * 1.9)
+    m.Mul(m.Relu(m.input(normal(64), "x")), 1000.0)  # HTP multiplies as it converts the output.
+    session, counts = open_session(m), []
+    for scale in (100, 90, 110):
+        assert_right(session, m, x=m.feed["x"] * scale)
+        counts.append(state(session).checks)
+    assert counts == [1, 1, 2]
