@@ -1,6 +1,6 @@
 """Every stage of the compiler, in order, with the reason for each position.
 
-    for a graph:      FUSIONS > angles > group QDQ                                `form_units`
+    for a graph:      FUSIONS > angles > group QDQ > forms                        `form_units`
     for each unit:    builders > fold QDQ > LEGALIZING > the validator           `finish_unit`
     for a partition:  OPTIMIZATIONS > the boundary > FINAL                       `prepare`
 
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import TypeVar
 
@@ -18,9 +19,11 @@ from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.executable import BuildError
 from qnn_ep.compiler import builders  # noqa: F401 - importing it registers them, in any order.
 from qnn_ep.compiler.boundary import add_boundary
-from qnn_ep.compiler.fusions import activation, masks, norms, softmax
+from qnn_ep.compiler.fusions import activation, chains, masks, norms, softmax
+from qnn_ep.compiler.fusions.algebra import Algebra
 from qnn_ep.compiler.fusions.angles import group_angles
 from qnn_ep.compiler.fusions.matcher import Fusion, fuse
+from qnn_ep.compiler.fusions.powers import Powers
 from qnn_ep.compiler.optimize import (
     affine,
     attention,
@@ -189,12 +192,17 @@ def new_rewriter(backend: Backend, options: Options) -> Rewriter:
 
 
 def form_units(graph: SourceGraph, untouchable: Collection[SourceNode]) -> list[Unit]:
-    """Fusions go first, since they see through no QuantizeLinear."""
+    """Fusions go first, since they see through no QuantizeLinear. Forms take what stays float."""
     units = fuse(graph, FUSIONS, untouchable)
     if any(node.op in ("Cos", "Sin") for node in graph.whole.nodes):
         known = shape_derived(graph) | {v.name for v in graph.values.values() if v.is_constant}
         units = group_angles(graph, units, single_nodes(units, untouchable), known)
-    return group_qdq(graph, units, untouchable)
+    units = group_qdq(graph, units, untouchable)
+    algebra = Algebra(graph, units, untouchable)
+    algebra.group(Powers(algebra).form)  # Before `scaled_sum` takes a sum out of one.
+    for form in (chains.softplus, chains.early_scale, chains.scaled_sum, chains.index_quotient):
+        algebra.group(partial(form, algebra))
+    return algebra.units(units)
 
 
 def finish_unit(built: Graph, rewriter: Rewriter, remedies: Collection[Remedy] = ()) -> Graph:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from math import pi, sqrt
 
+from qnn_ep.compiler.fusions.algebra import MOVES, bounding
+from qnn_ep.compiler.fusions.chains import is_free_product
 from qnn_ep.compiler.fusions.matcher import Match, OneOf, Operand, fusion
 from qnn_ep.compiler.fusions.matcher import OnnxPattern as P
-from qnn_ep.ir.source import SourceNode
+from qnn_ep.ir.source import FUSED, SourceNode
 
 
 def _scaled(x: Operand, factor: float) -> tuple[P, P]:
@@ -65,6 +67,13 @@ def scaled_softmax(match: Match) -> list[SourceNode] | None:
     # The backend subtracts the largest element before it scales, so the scale must be positive.
     if number is None or not 2**-10 <= number <= 2**10:
         return None
+    shrinks = (number < 1) == ("factor" in match)
+    makers = match.graph.producers
+    source = makers.get(match["x"])
+    while source and source.op in MOVES:
+        source = makers.get(source.inputs[0])
+    if shrinks and is_free_product(match.graph, source):
+        return None  # The factor goes before the product, which could overflow.
     legacy = match.root.version < 13
     return match.fused(
         "ScaledSoftmax",
@@ -75,10 +84,16 @@ def scaled_softmax(match: Match) -> list[SourceNode] | None:
     )
 
 
-@fusion(P("Log", OneOf(*(P(op, "x", "floor", name="raised") for op in ("Add", "Clip", "Max")))))
+_RAISED = OneOf(*(P(op, ..., name="raised") for op in ("Add", "Clip", "Max", "Sum")))
+
+
+@fusion(P("Log", OneOf(_RAISED, *(P(op, _RAISED, ..., name="move") for op in sorted(MOVES)))))
 def floored_log(match: Match) -> list[SourceNode] | None:
     """As in a log spectrogram. If the floor rounds to zero, HTP gives -7.6 for silence."""
-    floor = match.number("floor", beside="x")
-    if floor is None or not 0 < floor < 2**-18:
+    raised, moves = match.node("raised"), [match.node("move")] if "move" in match else []
+    x, bounds = bounding(match.graph, raised) or ("", [])
+    if not bounds or bounds[0][0] == "Min" or bounds[0][1] >= 2**-18:
         return None
-    return match.fused("FlooredLog", "x", floor=floor, added=match.node("raised").op == "Add")
+    others = raised.inputs if raised.op != "Clip" else (x,)
+    log = SourceNode("FlooredLog", (x, *others), raised.outputs, {"bounds": bounds}, FUSED)
+    return [log, *moves, SourceNode("Identity", match.root.inputs, match.root.outputs)]

@@ -79,7 +79,8 @@ def mask_fill(match: Match) -> list[SourceNode] | None:
     if not _is_mask(node.attributes.get("value")) or not is_absorbed(match.graph, node):
         return None
     raw = f"{node.outputs[0]} unsaturated"
-    return [replace(node, outputs=(raw,)), SourceNode("Saturate", (raw,), node.outputs, {}, FUSED)]
+    held = SourceNode("Saturate", (raw,), node.outputs, {"is_fill": True}, FUSED)
+    return [replace(node, outputs=(raw,)), held]
 
 
 @fusion(OnnxPattern("Mul", "x", "mask"))
@@ -101,7 +102,8 @@ def _with_saturated(node: SourceNode, names: list[str]) -> list[SourceNode] | No
     if not names:
         return None
     renamed = {name: f"{name} saturated" for name in names}
-    steps = [SourceNode("Saturate", (old,), (new,), {}, FUSED) for old, new in renamed.items()]
+    kind = {"is_fill": node.op != "Pad" and node.op not in _COMPARISONS}
+    steps = [SourceNode("Saturate", (old,), (new,), kind, FUSED) for old, new in renamed.items()]
     return [*steps, replace(node, inputs=tuple(renamed.get(x, x) for x in node.inputs))]
 
 
@@ -115,8 +117,9 @@ def _is_mask(constant: Array | None) -> bool:
     if constant is None or constant.dtype.kind != "f":
         return False
     huge = constant[np.abs(constant) > HALF_MAX].astype(np.float64)
-    if not huge.size:
-        return False
+    if not huge.size:  # One negative number near the edge would be taken for a huge one.
+        low = constant[constant < -HALF_MAX / 2]
+        return bool(constant.itemsize > 2 and low.size and low.min() == low.max())
     return bool(np.abs(huge).min() >= MASK_INFINITY or huge.min() == huge.max() < 0)
 
 

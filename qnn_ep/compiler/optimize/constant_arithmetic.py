@@ -16,7 +16,7 @@ from qnn_ep.ir.tensor import HALF_MAX, HALF_MIN_NORMAL, Tensor
 
 _SCALINGS = (Op.ElementWiseMultiply, Op.ElementWiseDivide)
 _WEIGHTED = (Op.FullyConnected, Op.Conv2d, Op.DepthWiseConv2d, Op.TransposeConv2d)
-# A smaller factor could push activations among half precision's subnormal numbers.
+# A smaller factor could push the operand of a product among half precision's subnormal numbers.
 _LEAST_FACTOR = 2.0**-5
 _LONGEST_PATH = 8  # In nodes. From attention's scale back to the weights of its queries is fewer.
 _SAMPLES = 4096  # Enough weights to tell their size, without reading them all.
@@ -58,8 +58,8 @@ def drop_neutral(b: Editor, node: Node) -> Outputs:
 @rule(
     *_SCALINGS, stage=OPTIMIZE,
     condition="Only moves, conversions and matrix products lie between. In float the factor is "
-    "from 1/32 to 1, and the weights stay normal in half precision; quantized, the step changes "
-    "nothing but the scale.",
+    "at most 1, and from 1/32 to pass a product, and the weights stay normal in half precision; "
+    "quantized, the step changes nothing but the scale.",
 )  # fmt: skip
 def fold_scales(b: Editor, node: Node) -> Outputs:
     """Moves a scalar factor or divisor into the weights that the operand comes from."""
@@ -69,7 +69,7 @@ def fold_scales(b: Editor, node: Node) -> Outputs:
     x, y = operands[0], node.output
     factor = 1 / number if node.op is Op.ElementWiseDivide else number
     if x.is_float:
-        return _scaled(b, x, factor, _LONGEST_PATH) if _LEAST_FACTOR <= factor <= 1 else None
+        return _scaled(b, x, factor, _LONGEST_PATH) if factor <= 1 else None
     # The step is redundant if it would hand the same integers on.
     old, new = Grid.of(x), Grid.of(y)
     drift = abs(old.scale * factor / new.scale - 1) * old.reach / old.scale
@@ -96,6 +96,8 @@ def _scaled(
     if is_move(node):
         source = _scaled(b, inputs[0], factor, reach - 1, like.like(inputs[0].shape))
         return source and b.remake(node, [source], like)
+    if x.is_float and factor < _LEAST_FACTOR:
+        return None
     if node.op is Op.Convert or (node.op is Op.MatMul and len(inputs) == 2):
         for index, operand in enumerate(inputs):
             mark = len(b.nodes)

@@ -10,6 +10,7 @@ import numpy as np
 
 from qnn_ep.compiler import pipeline
 from qnn_ep.compiler.fusions.angles import inexact_angles
+from qnn_ep.compiler.fusions.indices import inexact_indices, shifted_boxes
 from qnn_ep.compiler.partition.branches import inline_if
 from qnn_ep.compiler.partition.building import Declined, UnitBuilder, no_counterpart
 from qnn_ep.compiler.partition.plan import Refusal, RefusedAt
@@ -86,14 +87,20 @@ class Lowering:
         self.lowered = [item for item in self.lowered if item not in reasons]
 
     def withdraw_large_angles(self) -> None:
-        """Leave to the CPU what would round the angle of a Sin or Cos beyond use."""
+        """Leave to the CPU what would round the angle of a Sin or Cos, or an index, beyond use."""
         phases = (item for item in self.lowered if item.unit.steps[-1].op == "Phase")
         exact = {name for item in phases for name in item.graph.outputs}
         folded = {name for name, x in self.tensors.items() if x.is_constant}
-        nodes = set(inexact_angles(self.graph, exact, folded))
-        reason = "it computes a large angle for Sin or Cos, which half precision cannot hold"
-        units = (item for item in self.lowered if item.unit.root in nodes and item.graph.nodes)
-        self.withdraw(dict.fromkeys(units, reason), RefusedAt.PRECISION)
+        divided = (i.unit for i in self.lowered if i.unit.steps[0].op == "Quotient")
+        in_integers = {node for unit in divided for node in unit.members}
+        for what, nodes in {
+            "a large angle for Sin or Cos": set(inexact_angles(self.graph, exact, folded)),
+            "with a large index in float": set(inexact_indices(self.graph, in_integers)),
+            "boxes that are shifted by class": set(shifted_boxes(self.graph, self.tensors)),
+        }.items():
+            reason = f"it computes {what}, which half precision cannot hold"
+            units = (item for item in self.lowered if item.unit.root in nodes and item.graph.nodes)
+            self.withdraw(dict.fromkeys(units, reason), RefusedAt.PRECISION)
 
     def in_other_form(self, item: Lowered, remedy: Remedy) -> Lowered:
         """The unit, lowered with `remedy` and with the same outputs. Raises `Unsupported`."""

@@ -13,6 +13,8 @@ from qnn_ep.ir.ops import Op
 from qnn_ep.ir.tensor import FLOAT16, HALF_MAX, INT32, Tensor
 
 _SWAMPING = -100.0  # Added to a score, less than this costs it digits that matter.
+# Beside a mask up to the second size, float32 keeps some of a score. The first stands for those.
+MODERATE_MASK, RESOLVED_MASK = 30000.0, 2.0**23
 
 
 def split_heads(b: Emitter, x: Tensor, heads: int) -> Tensor:
@@ -84,21 +86,21 @@ def bias_of(
     return y
 
 
-def _best_of_rows(b: Emitter, mask: Tensor) -> tuple[Tensor, Tensor] | None:
+def _best_of_rows(b: Emitter, mask: Tensor, axis: int = -1) -> tuple[Tensor, Tensor] | None:
     """The mask within range, and each row's largest. None if no row can be all masked."""
     if not b.target.is_htp or not mask.rank:
         return None
     held = b.emit(Op.ReluMinMax, mask, min_value=-HALF_MAX, max_value=HALF_MAX)
-    best = reduced(b, Op.ReduceMax, held, [mask.rank - 1])
+    best = reduced(b, Op.ReduceMax, held, [axis])
     return None if best.is_constant and best.value.min() > _SWAMPING else (held, best)
 
 
-def levelled(b: Emitter, mask: Tensor) -> Tensor:
+def levelled(b: Emitter, mask: Tensor, axis: int = -1) -> Tensor:
     """For a Softmax the same mask, but a row of -10,000 no longer rounds the scores away.
 
     A row of huge values stays, and does round away scores of up to 16, as float32 does all.
     """
-    if not (rows := _best_of_rows(b, mask)):
+    if not (rows := _best_of_rows(b, mask, axis)):
         return mask
     held, best = rows
     return subtract(b, held, multiply(b, best, _is_moderate(b, best)))
