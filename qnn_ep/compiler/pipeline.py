@@ -200,7 +200,7 @@ def form_units(graph: SourceGraph, untouchable: Collection[SourceNode]) -> list[
     units = group_qdq(graph, units, untouchable)
     algebra = Algebra(graph, units, untouchable)
     algebra.group(Powers(algebra).form)  # Before `scaled_sum` takes a sum out of one.
-    for form in (chains.softplus, chains.early_scale, chains.scaled_sum, chains.index_quotient):
+    for form in chains.FORMS:
         algebra.group(partial(form, algebra))
     return algebra.units(units)
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from qnn_ep.compiler.emitter import broadcast_shape
 from qnn_ep.compiler.toolkit import Emitter, Tensor, builder, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.roots import log_add_exp
@@ -39,6 +42,19 @@ def from_mean(
     # The two ratios are in range whatever the count is.
     usual = c.min(c.max(count := b.reshape(count, ()), 1), size)
     return c.div(c.mul(mean, c.div(size, usual)), c.div(count, usual))
+
+
+@builder("Spread", domain=FUSED)
+def spread(b: Emitter, bias: Tensor, like: Tensor) -> Tensor:
+    require(broadcast_shape(bias, like) == like.shape, "the bias adds elements")
+    return b.constant(np.broadcast_to(bias.value, like.shape))
+
+
+@builder("SameInRows", domain=FUSED)
+def same_in_rows(b: Emitter, x: Tensor) -> tuple[Tensor, ...]:
+    require(x.is_constant and x.size and x.rank > 1, "the bias cannot be followed")
+    require(not np.ptp(x.value, axis=-1).any(), "the bias differs between keys")
+    return ()
 
 
 @builder("Quotient", domain=FUSED)

@@ -36,14 +36,14 @@ def saturate(b: Emitter, x: Tensor, *, only_folded: bool = False, is_fill: bool 
 
 
 @builder("MaskProduct", domain=FUSED)
-def mask_product(b: Emitter, x: Tensor, mask: Tensor, *, whole: bool) -> Tensor:
+def mask_product(b: Emitter, x: Tensor, mask: Tensor, *, whole: bool, is_fill: bool) -> Tensor:
     """`x * mask`, saturated. `whole` says that `x` holds whole numbers."""
-    first = saturate(b, mask, is_fill=True)
+    first = saturate(b, mask, is_fill=is_fill)
     y = b.emit(Op.ElementWiseMultiply, x, first)
     if whole or first is mask:
         return y
     # A small fraction of a huge number is still huge, so the rest of the factor follows.
-    most = MODERATE_MASK if _is_resolved(mask).any() else HALF_MAX
+    most = MODERATE_MASK if is_fill and _is_resolved(mask).any() else HALF_MAX
     rest = np.clip(np.abs(mask.value.astype(np.float64)) / most, 1, HALF_MAX)
     y = b.emit(Op.ElementWiseMultiply, y, b.constant(rest, mask.dtype))
     return b.emit(Op.ReluMinMax, y, min_value=-most, max_value=most)

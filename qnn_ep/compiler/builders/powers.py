@@ -29,7 +29,7 @@ def on_roots(
     require(b.target.is_htp, "float32 holds the squares")
     require(all(x.size and x.is_float for x in signals), "an operand is empty, or no float")
     require(not all(x.is_constant for x in signals), "it folds to a constant")
-    has_gain = any(term.details.get("with_gain") for term in terms)
+    has_gain = any(term.is_linear for term in terms)
     walk = _Walk(Roots(b, signals if has_gain else ()), given)
     walk.run(terms)
     return list(map(walk.value, results))
@@ -47,7 +47,8 @@ class _Walk:
             for name in (x for x in term.operands if x not in self.held):
                 self.held[name] = self.roots.of(self.values[name])
             operands = (self.held[name] for name in term.operands)
-            made = getattr(self, f"_{term.kind}")(term.node, *operands, **term.details)
+            details = {"names": term.operands} if term.kind == "move" else term.details
+            made = getattr(self, f"_{term.kind}")(term.node, *operands, **details)
             for name, y in zip(term.node.outputs, _listed(made), strict=False):
                 if isinstance(y, Root):
                     require(y.x.size, "an operand is empty")
@@ -79,10 +80,9 @@ class _Walk:
         sources = node.inputs if node.op == "Shape" else ()
         return self._build(node, {x: self.held[x].x for x in sources if x in self.held})
 
-    def _move(self, node: SourceNode, *operands: Root) -> list[Root]:
+    def _move(self, node: SourceNode, *operands: Root, names: Sequence[str]) -> list[Root]:
         roots = self.roots.aligned(operands) if node.op in ("Concat", "Pad", "Where") else operands
-        names = {self.held[x]: x for x in node.inputs if x in self.held}
-        moved = self._build(node, {names[x]: y.x for x, y in zip(operands, roots, strict=True)})
+        moved = self._build(node, {x: y.x for x, y in zip(names, roots, strict=True)})
         return [replace(roots[0], x=y) for y in _listed(moved)]
 
     def _square(self, node: SourceNode, root: Root) -> Root:
@@ -95,7 +95,7 @@ class _Walk:
     def _bounds(self, node: SourceNode, root: Root, *, bounds: list[tuple[str, float]]) -> Root:
         return (root if node.op == "Clip" else self._widened(node, root)).within(bounds)
 
-    def _log(self, node: SourceNode, root: Root, *, with_gain: bool = False) -> Tensor:
+    def _log(self, node: SourceNode, root: Root) -> Tensor:
         return self.roots.log(root)
 
     def _ratio(self, node: SourceNode, root: Root, *, dividend: str) -> Tensor:

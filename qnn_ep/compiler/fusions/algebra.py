@@ -146,3 +146,25 @@ def bounding(graph: SourceGraph, node: SourceNode) -> tuple[str, list[tuple[str,
             return None
         kept += [(op, value)] if value else []
     return x, kept
+
+
+def softmax_axis(graph: SourceGraph, origin: SourceNode) -> int | None:
+    """From the end, if every path leads through sums and scalar factors to a Softmax on it."""
+    axes, pending, seen = set[int](), [origin], {origin}
+    while pending:
+        name = pending.pop().outputs[0]
+        if name in graph.output_names:
+            return None
+        for node in (node for node in graph.readers[name] if node not in seen):
+            seen.add(node)
+            if node.op in ("LogSoftmax", "Softmax"):
+                axis = node.attributes.get("axis", -1 if node.version >= 13 else 1)
+                axis -= len(graph.values[name].shape or ()) if axis >= 0 else 0
+                axes.add(axis if axis == -1 or node.version >= 13 else 0)
+            elif node.op in ("Add", "Cast", "Identity", "Sub") or scaling(graph, node):
+                if not is_float(graph, node.outputs[0]):
+                    return None
+                pending.append(node)
+            elif node.op != "Shape":
+                return None
+    return axes.pop() if len(axes) == 1 and min(axes) < 0 else None

@@ -15,11 +15,13 @@ from qnn_ep.compiler.fusions.algebra import (
     number,
     orders,
     scaling,
+    softmax_axis,
 )
 from qnn_ep.compiler.fusions.indices import index_count
 from qnn_ep.ir.source import FUSED, SourceGraph, SourceNode
 
 _LEAST_FACTOR = 2.0**-5  # A smaller one is shared, so that neither operand underflows.
+_LARGE_BIAS = 32  # Beside queries with the like, the scores pass 1,000.
 
 
 def _without(node: SourceNode, operand: str) -> SourceNode:
@@ -73,6 +75,31 @@ def early_scale(algebra: Algebra, root: SourceNode) -> None:
     )
 
 
+def key_bias(algebra: Algebra, root: SourceNode) -> None:
+    """A bias of the keys adds the same to all scores of a row, and a large one takes their digits."""
+    graph, keys = algebra.graph, root.outputs[0]
+    product = graph.sole_reader(keys)
+    if not product or product.op != "MatMul" or product.inputs[0] == keys:
+        return
+    chain = algebra.behind(keys)
+    if not chain or chain[0].op not in ("Add", "Gemm") or softmax_axis(graph, product) != -1:
+        return
+    first, *moves = chain
+    rest, bias = (first.inputs[:2], "".join(first.inputs[2:])) if first.op == "Gemm" else ((), "")
+    for x, other in orders(first) if first.op == "Add" else ():
+        rest, bias = ((x,), other) if graph.values[other].is_constant else (rest, bias)
+    offsets = graph.constant(bias)
+    if offsets is None or not (abs(offsets) >= _LARGE_BIAS).any():
+        return
+    # The bias goes through the same moves, which shows whether all keys have the same.
+    bare = [replace(first, op="Gemm" if rest[1:] else "Identity", inputs=rest), *moves]
+    steps = [*bare, SourceNode("Spread", (bias, *first.outputs), (f"{keys}/bias",), {}, FUSED)]
+    for move in moves:
+        moved = (f"{move.outputs[0]}/moved bias",)
+        steps.append(replace(move, inputs=(*steps[-1].outputs, *move.inputs[1:]), outputs=moved))
+    algebra.take(root, chain, *steps, SourceNode("SameInRows", steps[-1].outputs, (), {}, FUSED))
+
+
 def scaled_sum(algebra: Algebra, root: SourceNode) -> None:
     """A sum that is scaled down, by a number or by a count, is made from the mean."""
     graph = algebra.graph
@@ -112,3 +139,6 @@ def index_quotient(algebra: Algebra, root: SourceNode) -> None:
 
 def _on_integers(moves: Sequence[SourceNode]) -> list[SourceNode]:
     return [replace(n, op="Identity", attributes={}) if n.op == "Cast" else n for n in moves]
+
+
+FORMS = (softplus, early_scale, key_bias, scaled_sum, index_quotient)

@@ -59,7 +59,8 @@ def attention_mask(match: Match) -> list[SourceNode] | None:
     if position is None or _shows_scores(node):
         return None
     names = node.inputs[position : position + 1]
-    return _with_saturated(node, [name for name in names if _is_mask(match.graph.constant(name))])
+    masks = [name for name in names if _is_mask(match.graph.constant(name))]
+    return _with_saturated(node, masks, is_fill=True)
 
 
 @fusion(*(OnnxPattern(op, ...) for op in sorted(_COMPARISONS)))
@@ -79,7 +80,7 @@ def mask_fill(match: Match) -> list[SourceNode] | None:
     if not _is_mask(node.attributes.get("value")) or not is_absorbed(match.graph, node):
         return None
     raw = f"{node.outputs[0]} unsaturated"
-    held = SourceNode("Saturate", (raw,), node.outputs, {"is_fill": True}, FUSED)
+    held = SourceNode("Saturate", (raw,), node.outputs, _saturation(match.graph, node), FUSED)
     return [replace(node, outputs=(raw,)), held]
 
 
@@ -90,19 +91,25 @@ def mask_product(match: Match) -> list[SourceNode] | None:
         return None
     if not _is_mask(match.constant("mask")):
         return None
-    return match.fused("MaskProduct", "x", "mask", whole=_is_whole(graph.whole, match["x"]))
+    whole = _is_whole(graph.whole, match["x"])
+    return match.fused("MaskProduct", "x", "mask", whole=whole, **_saturation(graph, match.root))
 
 
 def saturated_operands(graph: SourceGraph, node: SourceNode) -> list[SourceNode] | None:
     floats = (name for name in dict.fromkeys(node.reads) if _is_float_constant(graph, name))
-    return _with_saturated(node, [name for name in floats if _is_mask(graph.constant(name))])
+    names = [name for name in floats if _is_mask(graph.constant(name))]
+    return _with_saturated(node, names, **_saturation(graph, node)) if names else None
 
 
-def _with_saturated(node: SourceNode, names: list[str]) -> list[SourceNode] | None:
+def _saturation(graph: SourceGraph, node: SourceNode) -> dict[str, bool]:
+    """Only for a Softmax may a smaller mask stand for one that float32 resolves."""
+    return {"is_fill": is_absorbed(graph, node, by_softmax=True)}
+
+
+def _with_saturated(node: SourceNode, names: list[str], **kind: bool) -> list[SourceNode] | None:
     if not names:
         return None
     renamed = {name: f"{name} saturated" for name in names}
-    kind = {"is_fill": node.op != "Pad" and node.op not in _COMPARISONS}
     steps = [SourceNode("Saturate", (old,), (new,), kind, FUSED) for old, new in renamed.items()]
     return [*steps, replace(node, inputs=tuple(renamed.get(x, x) for x in node.inputs))]
 
@@ -123,7 +130,7 @@ def _is_mask(constant: Array | None) -> bool:
     return bool(np.abs(huge).min() >= MASK_INFINITY or huge.min() == huge.max() < 0)
 
 
-def is_absorbed(graph: SourceGraph, origin: SourceNode) -> bool:
+def is_absorbed(graph: SourceGraph, origin: SourceNode, *, by_softmax: bool = False) -> bool:
     """Whether every path from the node ends in an op that treats all huge values alike."""
     graph, pending, seen = graph.whole, [origin], {origin}
     while pending:
@@ -131,6 +138,8 @@ def is_absorbed(graph: SourceGraph, origin: SourceNode) -> bool:
             if name in graph.output_names:
                 return False
             for reader in graph.readers[name]:
+                if by_softmax and reader.op in (_SATURATING | _COMPARISONS) - {"Softmax"}:
+                    return False
                 if reader in seen or _absorbs(graph, reader, name):
                     continue
                 if not _carries(graph, reader, name):

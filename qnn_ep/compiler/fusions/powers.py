@@ -7,7 +7,7 @@ power, 1 for its root. A logarithm or a root of one becomes a unit with all that
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ class Term:
     node: SourceNode
     operands: tuple[str, ...] = ()  # The inputs that are held as roots.
     details: dict[str, Any] = field(default_factory=dict)
+    is_linear: bool = False  # It comes before the squares, and needs the signal brought to size.
 
 
 def _linear(graph: SourceGraph, node: SourceNode) -> Term | None:
@@ -229,9 +230,10 @@ class Powers:
         return [*readers, *[None] * (name in self._graph.output_names)]
 
     def _region(self, root: SourceNode) -> list[Term]:
-        """The terms from the squares to the root. For a logarithm, also what is linear before."""
+        """The terms from the squares to the root. If that compresses, also the linear ones before."""
         position, last = self._algebra.position, self._terms[root]
         terms, front = {root: last}, dict[SourceNode, Term]()
+        compresses = last.kind == "log" or 0 < self._degrees.get(root.outputs[0], 0) < 1
         needed = dict.fromkeys(last.operands, last.kind != "length")  # Whether as a root.
         while made := [node for name in needed if (node := self._maker(name))]:
             node = max(made, key=position.__getitem__)
@@ -247,7 +249,7 @@ class Powers:
                 wants_roots = term.kind not in ("length", "square")
             elif as_root:
                 return []
-            elif is_free and not readers and last.kind == "log" and (linear := self._front(node)):
+            elif is_free and not readers and compresses and (linear := self._front(node)):
                 term, wants_roots = front.setdefault(node, linear), False
             else:
                 continue
@@ -255,14 +257,13 @@ class Powers:
         amplifies = any(term.kind in ("factor", "product") for term in front.values())
         if amplifies and all(term.kind != "variance" for term in terms.values()):
             terms |= front
-            terms[root] = Term("log", root, last.operands, {"with_gain": True})
         return self._with_shape_readers(terms, position[root])
 
     def _front(self, node: SourceNode) -> Term | None:
         term = _linear(self._graph, node)
         operands = term.operands if term else ()
         is_plain = all(is_float(self._graph, x) and x not in self._degrees for x in operands)
-        return term if operands and is_plain else None
+        return replace(term, is_linear=True) if term and operands and is_plain else None
 
     def _with_shape_readers(self, terms: dict[SourceNode, Term], end: int) -> list[Term]:
         """In order. Sizes that are worked out from a member before the unit's place join it."""

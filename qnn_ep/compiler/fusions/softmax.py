@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from qnn_ep.compiler.fusions.algebra import MOVES, is_float, scaling
+from qnn_ep.compiler.fusions.algebra import MOVES, is_float, softmax_axis
 from qnn_ep.compiler.fusions.masks import masks_before, saturated_operands
 from qnn_ep.compiler.fusions.matcher import Match, OneOf, fusion
 from qnn_ep.compiler.fusions.matcher import OnnxPattern as P
 from qnn_ep.compiler.toolkit.attention import RESOLVED_MASK
 from qnn_ep.ir.source import FUSED, SourceGraph, SourceNode
 
-_LEAST_MASK = 100
+# A positive number under the second is more likely a factor of the scores.
+_LEAST_MASK, _LEAST_SUBTRACTED = 100, 1000
 _TERMS = P("Exp", "x")
 _SUM = OneOf(P("ReduceSum", _TERMS, name="sum"), P("ReduceSum", _TERMS, "axes", name="sum"))
 
@@ -46,7 +47,7 @@ def masked_scores(match: Match) -> list[SourceNode] | None:
 def resolved_mask(match: Match) -> list[SourceNode] | None:
     """Float32 keeps the scores beside a mask such as -10,000, so a row of those is taken off."""
     graph, root = match.graph.whole, match.root
-    if not _is_resolved_mask(graph, match["mask"]) or (axis := _softmax_axis(graph, root)) is None:
+    if (axis := softmax_axis(graph, root)) is None or not _is_resolved_mask(graph, match["mask"]):
         return None
     if _is_resolved_mask(graph, match["scores"]):
         return None  # The sum of two masks is levelled where it meets the scores.
@@ -65,35 +66,14 @@ def _is_resolved_mask(graph: SourceGraph, name: str, depth: int = 12) -> bool:
         return False
     if (constant := graph.constant(name)) is not None:
         sizes = np.abs(constant[constant != 0], dtype=np.float64)
-        return bool(sizes.size and _LEAST_MASK <= sizes.min() == sizes.max() < RESOLVED_MASK)
+        least = _LEAST_MASK if (constant < 0).any() else _LEAST_SUBTRACTED
+        return bool(sizes.size and least <= sizes.min() == sizes.max() < RESOLVED_MASK)
     node = graph.producers.get(name)
     if node is None or not depth or node.op not in MOVES | {"Add", "Mul", "Neg", "Sub", "Where"}:
         return False
     if node.op in ("Add", "Sub"):
         return all(_is_resolved_mask(graph, x, depth - 1) for x in node.inputs)
     return any(_is_resolved_mask(graph, x, depth - 1) for x in node.reads)
-
-
-def _softmax_axis(graph: SourceGraph, origin: SourceNode) -> int | None:
-    """From the end, if every path leads through sums and scalar factors to a Softmax on it."""
-    axes, pending, seen = set(), [origin], {origin}
-    while pending:
-        name = pending.pop().outputs[0]
-        if name in graph.output_names:
-            return None
-        for node in (node for node in graph.readers[name] if node not in seen):
-            seen.add(node)
-            if node.op in ("LogSoftmax", "Softmax"):
-                axis = node.attributes.get("axis", -1 if node.version >= 13 else 1)
-                axis -= len(graph.values[name].shape or ()) if axis >= 0 else 0
-                axes.add(axis if axis == -1 or node.version >= 13 else 0)
-            elif node.op in ("Add", "Cast", "Identity", "Sub") or scaling(graph, node):
-                if not is_float(graph, node.outputs[0]):
-                    return None
-                pending.append(node)
-            elif node.op != "Shape":
-                return None
-    return axes.pop() if len(axes) == 1 and min(axes) < 0 else None
 
 
 def _mask_of(graph: SourceGraph, softmax: SourceNode) -> str | None:

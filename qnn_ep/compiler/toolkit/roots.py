@@ -73,7 +73,11 @@ class Roots:
 
     def value(self, root: Root) -> Tensor:
         c, root = self.c, self.bounded(root)
-        x = c.bounded_div(root.x, self.b.cast(self._gain, root.x.dtype)) if self._gain else root.x
+        x, gain = root.x, self._gain and self.b.cast(self._gain, root.x.dtype)
+        if gain and 0 < root.degree < 1:
+            y = c.bounded_div(power(self.b, x, root.degree), power(self.b, gain, root.degree))
+            return c.scaled(y, root.factor)
+        x = c.bounded_div(x, gain) if gain else x
         if root.degree == 2:
             return power(self.b, c.scaled(x, root.factor**0.5), 2)
         if root.degree == -1:

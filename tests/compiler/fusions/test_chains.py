@@ -73,6 +73,24 @@ def test_factors_around_a_product_stay_on_their_sides(shift):
     check(m)
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_large_bias_of_the_keys(optimize, is_shared):
+    m, large = Model(), np.where(np.arange(32) % 16 == 0, 300, 0).astype("f")
+    x, weights = m.input(normal(32, 32)), normal(32, 32, scale=0.1) * (large == 0)
+    keys = m.Add(m.MatMul(x, weights), large if is_shared else large[:, None] / 8)
+    heads = [m.Reshape(each, [32, 2, 16]) for each in (m.Add(x, large * is_shared), keys)]
+    scores = m.MatMul(m.Transpose(heads[0], perm=[1, 0, 2]), m.Transpose(heads[1], perm=[1, 2, 0]))
+    m.Softmax(m.Div(scores, 4.0 if is_shared else 64.0))
+    check(m, optimize=optimize, rtol=0.02)
+
+
+def test_a_large_offset_before_a_sigmoid_is_no_moderate_mask():
+    m = Model()
+    m.Sigmoid(m.Add(m.input(np.float32([0, 40000, 60000])), -1e5))
+    check(m)
+
+
 def peaks(m):
     scores = np.zeros((3, 32400), "f")
     scores[range(3), [32219, 20339, 2159]] = 1

@@ -5,6 +5,8 @@ import pytest
 from support import Model, check, normal, qnn_ops
 from support.checks import assert_outputs, open_session, reference
 
+from qnn_ep.compiler.registry import builder, remove_builder
+
 WIDTH, BINS, BANDS = 128, 65, 16
 TURNS = 2 * np.pi * np.outer(np.arange(BINS), np.arange(WIDTH)) / WIDTH
 COS, SIN = ((f(TURNS) * np.hanning(WIDTH)).astype("f") for f in (np.cos, np.sin))
@@ -73,6 +75,28 @@ def test_log_spectrogram_of_any_length():
     for length, level in [(1024, 1), (700, 1e-3), (900, 32767), (650, 32767), (800, 0)]:
         feed = {"x0": SOUND[:, :length] * np.float32(level)}
         assert_outputs(session, feed, reference(m, feed), atol=0.04)
+
+
+def test_compressed_spectrogram():
+    m = Model()
+    m.Pow(by_convs(m, m.input(SOUND)), 0.25)
+    check_levels(m, SOUND, [1, 1e-3, 32767])
+
+
+def test_a_user_builder_for_a_member_still_overrides():
+    m, called = Model(), []
+    m.Log(ENDS["clip"](m, by_convs(m, m.input(SOUND[:1]))))
+
+    @builder("Pow")
+    def square(b, x, y):
+        called.append(x)
+        return b.onnx.Mul(x, x)
+
+    try:
+        check(m, atol=0.04)
+    finally:
+        remove_builder(square)
+    assert len(called) == 2
 
 
 def test_a_power_that_is_an_output_too():
