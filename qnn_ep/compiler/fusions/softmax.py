@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from qnn_ep.compiler.fusions.algebra import MOVES, is_float, softmax_axis
 from qnn_ep.compiler.fusions.masks import masks_before, saturated_operands
 from qnn_ep.compiler.fusions.matcher import Match, OneOf, fusion
 from qnn_ep.compiler.fusions.matcher import OnnxPattern as P
+from qnn_ep.compiler.toolkit.attention import RESOLVED_MASK
 from qnn_ep.ir.source import FUSED, SourceGraph, SourceNode
 
+# A positive number under the second is more likely a factor of the scores.
+_LEAST_MASK, _LEAST_SUBTRACTED = 100, 1000
 _TERMS = P("Exp", "x")
 _SUM = OneOf(P("ReduceSum", _TERMS, name="sum"), P("ReduceSum", _TERMS, "axes", name="sum"))
 
@@ -37,6 +41,39 @@ def masked_scores(match: Match) -> list[SourceNode] | None:
     *before, last = steps or [match.root]
     inputs = match["scores"], last.other_input(match["scores"])
     return [*before, SourceNode("WithMask", inputs, last.outputs, {}, FUSED)]
+
+
+@fusion(P("Add", "scores", "mask"), P("Sub", "scores", "mask"))
+def resolved_mask(match: Match) -> list[SourceNode] | None:
+    """Float32 keeps the scores beside a mask such as -10,000, so a row of those is taken off."""
+    graph, root = match.graph.whole, match.root
+    if (axis := softmax_axis(graph, root)) is None or not _is_resolved_mask(graph, match["mask"]):
+        return None
+    if _is_resolved_mask(graph, match["scores"]):
+        return None  # The sum of two masks is levelled where it meets the scores.
+    has_huge = any(np.abs(x).max() >= RESOLVED_MASK for x in masks_before(graph, root))
+    kind = {"axis": axis, "sign": -1 if root.op == "Sub" else 1, "has_huge": has_huge}
+    level = f"{root.outputs[0]}/mask"
+    return [
+        SourceNode("Levelled", (match["mask"],), (level,), kind, FUSED),
+        SourceNode("Add", (match["scores"], level), root.outputs),
+    ]
+
+
+def _is_resolved_mask(graph: SourceGraph, name: str, depth: int = 12) -> bool:
+    """Whether a number that would cost a score its digits, but not all of them, fills a value."""
+    if not is_float(graph, name):
+        return False
+    if (constant := graph.constant(name)) is not None:
+        sizes = np.abs(constant[constant != 0], dtype=np.float64)
+        least = _LEAST_MASK if (constant < 0).any() else _LEAST_SUBTRACTED
+        return bool(sizes.size and least <= sizes.min() == sizes.max() < RESOLVED_MASK)
+    node = graph.producers.get(name)
+    if node is None or not depth or node.op not in MOVES | {"Add", "Mul", "Neg", "Sub", "Where"}:
+        return False
+    if node.op in ("Add", "Sub"):
+        return all(_is_resolved_mask(graph, x, depth - 1) for x in node.inputs)
+    return any(_is_resolved_mask(graph, x, depth - 1) for x in node.reads)
 
 
 def _mask_of(graph: SourceGraph, softmax: SourceNode) -> str | None:
