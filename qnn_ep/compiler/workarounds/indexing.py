@@ -38,8 +38,10 @@ def gather_on_width(b: Editor, node: Node) -> Outputs:
 )  # fmt: skip
 def gather_by_matrix(b: Editor, node: Node) -> Outputs:
     (x, indices), axis, y = node.inputs, node.params["axis"], node.output
-    if axis != x.rank - 1 or indices.rank < 2 or x.size == x.shape[-1]:
+    if axis != x.rank - 1 or indices.rank < 2:
         return None
+    if x.size == x.shape[-1] and indices.size == prod(indices.shape[-2:]):
+        return None  # One table is read correctly for one plane of indices.
     listed = y.like((*x.shape[:-1], indices.size))
     return b.reshape(b.remake(node, [x, b.reshape(indices, (-1,))], listed), y.shape)
 

@@ -7,6 +7,7 @@ from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.compiler.toolkit.taps import CONSTANT
 from qnn_ep.compiler.workarounds.barriers import (
     ARITHMETIC,
+    MAY_VANISH,
     behind_barriers,
     fusion_barrier,
     is_uniform,
@@ -16,7 +17,7 @@ from qnn_ep.compiler.workarounds.barriers import (
 from qnn_ep.ir.encodings import real
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import CONVOLUTIONS, PADS, WINDOWS
-from qnn_ep.ir.tensor import BOOL, MAX_RANK
+from qnn_ep.ir.tensor import BOOL, FLOAT16, MAX_RANK
 
 _REDUCTIONS = (Op.ReduceMax, Op.ReduceMean, Op.ReduceMin, Op.ReduceSum)
 _SLICES = (Op.Gather, Op.Split, Op.StridedSlice)
@@ -203,6 +204,22 @@ def stacked_images(b: Editor, node: Node) -> Outputs:
         return behind_barriers(b, node) if any(part.height > 1 for part in maker.inputs) else None
     tile = made_by(b, x, Op.Tile)
     return behind_barriers(b, node) if tile and made_by(b, tile.inputs[0], *_SLICES) else None
+
+
+@rule(
+    Op.Gather, stage=FINAL, when=on_htp,
+    fault="In half precision, a Gather of columns fails to finalize after a Transpose from NHWC "
+    "to NCHW.",
+)  # fmt: skip
+def transposed_columns(b: Editor, node: Node) -> Outputs:
+    x = node.inputs[0]
+    if x.dtype != FLOAT16 or node.params["axis"] != 3:
+        return None
+    while (maker := b.producers.get(x)) and maker.op in (*MAY_VANISH, Op.Relu):
+        if maker.params.get("perm") == (0, 3, 1, 2):
+            return behind_barriers(b, node)
+        x = maker.inputs[0]
+    return None
 
 
 @rule(

@@ -21,6 +21,7 @@ from qnn_ep.ir.tensor import FLOAT32
 _ALWAYS_TABULATED = (*ROUNDINGS, Op.ElementWiseAtan, Op.ElementWiseLog)
 _APPROXIMATED = (Op.ElementWiseSin, Op.Elu, Op.Gelu, Op.Sigmoid, Op.Tanh)
 _FINEST_STEP = 2.0**-18  # HTP's 16-bit approximations resolve no less.
+_NEGLIGIBLE_STEP = 1 / 64
 _UINT16_MAX = 65535
 _UNIT_GRID = Grid(UINT16, 2.0**-16, 0)
 _TANH_GRID = Grid(UINT16, 2.0**-15, 1 << 15)
@@ -155,6 +156,20 @@ def softmax_of_fine_steps(b: Editor, node: Node) -> Outputs:
     narrow = Grid(UINT8, 2 * finest * 256, 128)
     coarser = convert(b, convert(b, x, narrow), narrow.widened())
     return b.reemit(node, [coarser])
+
+
+@rule(
+    Op.ElementWiseAdd, Op.ElementWiseDivide, when=on_htp, where=_quantized,
+    fault="Adding zeros or tiny numbers, or dividing by 1, is dropped even if the result has "
+    "another encoding.",
+)  # fmt: skip
+def neutral_operand(b: Editor, node: Node) -> Outputs:
+    (x, c), y = node.inputs, node.output
+    if not c.is_constant or x.shape != y.shape or x.encoding == y.encoding:
+        return None
+    grid, values = Grid.of(y), real(c)
+    change = values if node.op is Op.ElementWiseAdd else (values - 1) * grid.reach
+    return convert(b, x, grid) if np.abs(change).max() < _NEGLIGIBLE_STEP * grid.scale else None
 
 
 @rule(

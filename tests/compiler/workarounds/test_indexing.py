@@ -28,8 +28,16 @@ def frames():
     return single("Gather", normal(2, 16_000), starts + np.arange(400), axis=1)
 
 
+def looked_up(*shape):
+    m = Model()
+    m.Gather(normal(256), m.input(indices(256, *shape)))
+    return m
+
+
 FAULTS = [
     Fault("gather_by_matrix", frames(), is_unsafe=True),
+    Fault("gather_by_matrix", looked_up(1, 3, 224, 224), is_unsafe=True),
+    Fault("gather_by_matrix", looked_up(1, 96, 96, 3), is_unsafe=True),
     Fault("arg_extreme", single("ArgMax", 2**30 + indices(5, 4, 8).astype("i4"), axis=1)),
     Fault("arg_extreme", single("ArgMax", np.minimum(normal(2, 70000), 3), axis=1)),
     Fault("arg_extreme", single("ArgMin", np.round(np.abs(normal(300, 2))), axis=1)),

@@ -103,6 +103,16 @@ def test_a_slice_that_is_tiled_before_a_convolution(kind, axis, before_conv):
     check(tiled_slice(kind, axis, before_conv), atol=0.15)
 
 
+@fault_of(FAULTS, "transposed_columns", "f2")
+def columns_after_a_convolution(m, x, c):
+    m.Gather(m.Conv(x(1, 4, 2, 6), c(96, 4, 1, 1)), m.input([0, 1, 2, 3, 4, 4]), axis=3)
+
+
+@fault_of(FAULTS, "transposed_columns", "f2")
+def fixed_columns(m, x, c):
+    m.Gather(m.Transpose(x(1, 80, 80, 24), perm=[0, 3, 1, 2]), [7, 0, 31], axis=3)
+
+
 @each_fault(FAULTS)
 def test_the_workaround_is_needed_and_works(fault, tmp_path):
     fault.assert_needed(tmp_path)

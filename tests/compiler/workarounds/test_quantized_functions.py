@@ -48,7 +48,18 @@ def tanh_of_rows():
     return m.finish(m.Tanh(m.x(16, 4)))
 
 
+def next_to_nothing(op, dtype, number, *shape):
+    m, one = Quantized(dtype), np.ones(shape, dtype)
+    c = m.DequantizeLinear(one if number else 0 * one, float(number or 1), m.dtype.type(0))
+    top = np.iinfo(dtype).max
+    return m.finish(m.node(op, m.x(12, 64), c), encoding=(16 / top, m.dtype.type(top // 3)))
+
+
 FAULTS = [
+    Fault("neutral_operand", next_to_nothing("Add", "uint8", 0, 12, 64), steps=1),
+    Fault("neutral_operand", next_to_nothing("Add", "uint16", 0), steps=2),
+    Fault("neutral_operand", next_to_nothing("Add", "uint16", 1e-14, 64), steps=2),
+    Fault("neutral_operand", next_to_nothing("Div", "uint16", 1), steps=2),
     Fault("wide_functions", case("atan", "uint16", (19, 9, 14)), steps=2, is_unsafe=True),
     Fault("clamp_without_zero", clamped_sum(), steps=2),
     Fault("narrow_rms_norm", case("rms_norm", "uint8", (9, 2, 64)), steps=1),
