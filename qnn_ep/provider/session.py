@@ -176,6 +176,10 @@ class Session:
         """The nodes on the CPU provider, in all graphs. For some shapes only is enough."""
         # A graph is planned again once ONNX Runtime has expanded function ops; the last plan holds.
         last = {(plan.graph.name, plan.graph.outputs): plan for plan in self.plans}
+        # The branches of an If that is in a partition were compiled with it.
+        taken = (node for plan in self.plans for p in plan.partitions for node in p.nodes)
+        for body in (body for node in taken for body in node.bodies()):
+            last.pop((body.name, body.outputs), None)
         planned = [refusal for plan in last.values() for refusal in plan.refusals]
         return planned + [refusal for node in self.nodes for refusal in where_it_runs(node)[1]]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from qnn_ep.compiler import pipeline
 from qnn_ep.compiler.fusions.angles import inexact_angles
-from qnn_ep.compiler.partition.branches import inline_if
+from qnn_ep.compiler.partition.branches import inline_if, stranded_ifs
 from qnn_ep.compiler.partition.building import Declined, UnitBuilder, no_counterpart
 from qnn_ep.compiler.partition.plan import Refusal, RefusedAt
 from qnn_ep.compiler.partition.probe import Probe
@@ -60,6 +60,7 @@ class Lowering:
         self.graph, self.rewriter, self.probe = builder.graph, rewriter, probe
         self._builder, self._excluded = builder, excluded
         self._remedies, self._inlines_branches = remedies, inlines_branches
+        self._stranded = stranded_ifs(self.graph) if probe else ()
         self.repairs: list[Repair] = []
         self.is_provisional = False  # See `Plan`.
         self.tensors: dict[str, Tensor] = probe.tensors if probe else {}
@@ -180,7 +181,7 @@ class Lowering:
     ) -> Graph:
         if unit.root in self._excluded:
             raise Declined(RefusedAt.OPTION, self._excluded[unit.root])
-        if unit.root.op == "If" and self._inlines_branches:
+        if unit.root.op == "If" and (self._inlines_branches or unit.root in self._stranded):
             return inline_if(unit.root, self.graph, self._tensor, self._branch, self.rewriter)
         built = self._builder.build(unit, lambda name: guesses.get(name) or self._tensor(name))
         if self.probe:

@@ -17,7 +17,7 @@ from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
 from qnn_ep.compiler.rewriter import Rewriter
 from qnn_ep.errors import BackendError
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
-from qnn_ep.ir.tensor import Tensor
+from qnn_ep.ir.tensor import Shape, Tensor
 from qnn_ep.options import Options
 
 # A refusal at these stages may be the fault of a guessed sample.
@@ -34,14 +34,21 @@ class Planner:
     def __init__(self, settings: Settings) -> None:
         self._settings, self.backend = settings, settings.backend
         self.options = settings.options
+        self._returned: dict[str, Shape] = {}  # By subgraphs, which come before their parents.
 
     def plan(self, graph: SourceGraph, failed: Mapping[tuple[str, ...], str]) -> Plan:
         """`failed` has the reasons for nodes, by their outputs, that did not finalize before."""
         with self.backend.selected():
             rewriter = self._rewriter()
-            named = [] if graph.is_subgraph else self.options.precompile_shapes
-            ahead = [samples.named_sample(graph, given) for given in named]
-            lowering = self._lower(graph, rewriter, ahead)
+            read = samples.sample_for_body if graph.is_subgraph else samples.named_sample
+            named = [read(graph, given) for given in self.options.precompile_shapes]
+            ahead = [each for each in named if len(each) >= len(samples.open_inputs(graph))]
+            candidates = samples.guessed_samples(graph, named[0] if named else {})
+            if named and graph.is_subgraph:  # Those shapes may be meant for the other branch.
+                candidates += [x for x in samples.guessed_samples(graph, {}) if x not in candidates]
+            lowering = self._lower(graph, rewriter, candidates)
+            if graph.is_subgraph and not graph.inputs and lowering.probe:  # A branch.
+                self._returned |= lowering.probe.output_shapes()
             earlier = {
                 i: failed[i.unit.root.outputs]
                 for i in lowering.lowered
@@ -97,17 +104,16 @@ class Planner:
         return Lowering(builder, rewriter, excluded, remedies, probe, inlines_branches=inlines)
 
     def _lower(
-        self, graph: SourceGraph, rewriter: Rewriter, ahead: Sequence[samples.Sample]
+        self, graph: SourceGraph, rewriter: Rewriter, candidates: Sequence[samples.Sample]
     ) -> Lowering:
         excluded = _kept_on_cpu(graph, self.options)
         if self._settings.portable and graph.is_subgraph:
             excluded = dict.fromkeys(graph.nodes, "ONNX Runtime cannot store a compiled subgraph")
         if self._settings.portable or not self.options.dynamic_shapes:
             return self._lowering(graph, rewriter, excluded).run()
-        candidates = ahead[:1] or list(samples.guessed_samples(graph))
         tried: list[Lowering] = []
         for sample in candidates:
-            probe = Probe(graph, sample, is_expendable=bool(tried))
+            probe = Probe(graph, sample, self._returned, is_expendable=bool(tried))
             try:
                 lowering = self._lowering(graph, rewriter, excluded, probe).run()
             except TooLarge:
@@ -135,8 +141,8 @@ class Planner:
         for values in runs:
             known = all(name in values for name in partition.inputs) and not graph.replaced
             if known and all(values[name].data is not None for name in partition.keyed):
-                plan = self.plan_variant(partition.subgraph(graph, values))
-                if not plan.partitions and not self._settings.allow_cpu:
+                plan = self.plan_variant(partition.subgraph(graph, {**graph.values, **values}))
+                if not (plan.partitions or self._settings.allow_cpu or graph.is_subgraph):
                     raise BackendError(f"precompile_shapes: {plan.refusals[0]}")
                 variants += [partition.variant_from(p, values) for p in plan.partitions]
         return replace(partition, variants=tuple(variants))

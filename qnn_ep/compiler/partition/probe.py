@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
 
 import numpy as np
 
-from qnn_ep.compiler.partition.samples import Sample, resolve_symbols
+from qnn_ep.compiler.partition.samples import Sample, resolve_symbols, sizes_of
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 from qnn_ep.ir.tensor import Shape, Tensor
 
@@ -47,9 +47,15 @@ def shape_derived(graph: SourceGraph) -> set[str]:
 
 
 class Probe:
-    """A sample `is_expendable` if there is another one to fall back on."""
+    """A sample `is_expendable` if there is another one to fall back on.
 
-    def __init__(self, graph: SourceGraph, sample: Sample, *, is_expendable: bool = False) -> None:
+    `returned` has the shapes of the subgraphs' outputs, from when those were planned.
+    """
+
+    def __init__(
+        self, graph: SourceGraph, sample: Sample, returned: Mapping[str, Shape], is_expendable: bool
+    ) -> None:
+        self._returned = returned
         self.graph, self.sample, self._is_expendable = graph, sample, is_expendable
         self.guessed: set[str] = set()  # The values that `resolve` has filled in.
         self.tensors: dict[str, Tensor] = {}  # What has been lowered so far.
@@ -86,14 +92,14 @@ class Probe:
             return replace(self._computed.get(name, value), shape=shape)
         return replace(value, shape=shape)
 
+    def output_shapes(self) -> dict[str, Shape]:
+        shapes = {name: self._shape(name) for name in self.graph.outputs}
+        return {name: shape for name, shape in shapes.items() if shape is not None}
+
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        return {
-            symbol: size
-            for name, shape in self.sample.items()
-            for symbol, size in zip(self.graph.values[name].shape or shape, shape, strict=True)
-            if isinstance(symbol, str) and symbol
-        }
+        each = (sizes_of(self.graph.values[name], shape) for name, shape in self.sample.items())
+        return {symbol: size for sizes in each for symbol, size in sizes.items()}
 
     @cached_property
     def _position(self) -> dict[SourceNode, int]:
@@ -129,8 +135,21 @@ class Probe:
                     self._run(self.graph.producers[name], self._bytes_left)
             if not self._infer(node):
                 self._run(node, self._bytes_left)
+        for name, shape in self._from_branches(node):
+            self._shapes.setdefault(name, shape)
         for name in filter(None, node.outputs):
             self._shapes.setdefault(name, resolve_symbols(self.graph.values[name], self._sizes))
+
+    def _from_branches(self, node: SourceNode) -> Iterator[tuple[str, Shape]]:
+        """The taken branch first. The CPU provider cannot run an If that has nodes of ours."""
+        if node.op != "If":
+            return
+        condition = self._known(node.inputs[0])
+        order = -1 if condition and not condition.tensor.item() else 1
+        for branch in ("then_branch", "else_branch")[::order]:
+            for name, inner in zip(node.outputs, node.attributes[branch].outputs, strict=True):
+                if inner in self._returned:
+                    yield name, self._returned[inner]
 
     def _known(self, name: str) -> Value | None:
         """The value with its elements, if they are known without running a node."""

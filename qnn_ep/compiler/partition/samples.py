@@ -40,10 +40,7 @@ def named_sample(graph: SourceGraph, given: Mapping[str, Shape]) -> Sample:
             sizes[name] = shape[0]
         elif name in graph.inputs and _fits(graph.values[name], shape):
             sample[name] = shape
-            declared = zip(graph.values[name].shape or shape, shape, strict=True)
-            sizes |= {
-                symbol: size for symbol, size in declared if isinstance(symbol, str) and symbol
-            }
+            sizes |= sizes_of(graph.values[name], shape)
         elif name in graph.inputs:
             raise OptionError(f"precompile_shapes: the input '{name}' cannot be {list(shape)}")
         else:
@@ -57,17 +54,39 @@ def named_sample(graph: SourceGraph, given: Mapping[str, Shape]) -> Sample:
     return sample
 
 
-def guessed_samples(graph: SourceGraph) -> Iterator[Sample]:
-    """A batch of 1, with all other sizes equal; also with one doubled, as for past + new tokens."""
+def sample_for_body(body: SourceGraph, given: Mapping[str, Shape]) -> Sample:
+    """What `given` says of the outer values that a subgraph reads. It may say nothing of some."""
+    inputs = open_inputs(body)
+    sizes = {name: shape[0] for name, shape in given.items() if len(shape) == 1}
+    sample = {v.name: given[v.name] for v in inputs if v.name in given and _fits(v, given[v.name])}
+    for name, shape in sample.items():
+        sizes |= sizes_of(body.values[name], shape)
+    resolved = {value.name: resolve_symbols(value, sizes) for value in inputs}
+    return {name: shape for name, shape in resolved.items() if shape is not None} | sample
+
+
+def guessed_samples(graph: SourceGraph, known: Sample) -> list[Sample]:
+    """A batch of 1, with all other sizes equal; also with one doubled, as for past + new tokens.
+
+    Last come those in which only last axes are long, for a state whose batch is not its first axis.
+    """
     inputs = open_inputs(graph)
+    told = {s: n for x, shape in known.items() for s, n in sizes_of(graph.values[x], shape).items()}
     shapes = [value.shape or () for value in inputs]
     inner = dict.fromkeys(s for shape in shapes for s in shape[1:] if isinstance(s, str))
     guesses = [(size, "?") for size in _GUESSED_SIZES[: None if inner else 1]]
     if len(inner) > 1:
         guesses[1:1] = [(_GUESSED_SIZES[0], symbol) for symbol in list(inner)[:_MAX_DOUBLED]]
-    for size, doubled in guesses:
-        sizes = dict.fromkeys(inner, size) | {doubled: 2 * size}
-        yield {value.name: _guess(value.shape or (), sizes) for value in inputs}
+    if inner and any(node.op == "If" for node in graph.nodes):
+        guesses.append((1, "?"))  # What exporters test for, before they squeeze an axis.
+    found: list[Sample] = []
+    for only_last, (size, doubled) in itertools.product((False, True), guesses):
+        long = [s for shape in shapes for s in shape[1:][-1:] if s in inner] if only_last else inner
+        sizes = dict.fromkeys(map(str, long), size) | {doubled: 2 * size} | told
+        sample = {v.name: _guess(v.shape or (), sizes, only_last) for v in inputs} | known
+        if sample not in found and (doubled == "?" or not only_last):
+            found.append(sample)
+    return found
 
 
 def guessed_operands(operand: Tensor, data: Shape, outputs: Sequence[Shape]) -> Iterator[Tensor]:
@@ -98,11 +117,18 @@ def resolve_symbols(value: Value, sizes: Mapping[str, int]) -> Shape | None:
     return None if None in resolved else tuple(size or 0 for size in resolved)
 
 
-def _guess(shape: tuple[int | str, ...], sizes: Mapping[str, int]) -> Shape:
+def sizes_of(value: Value, shape: Shape) -> dict[str, int]:
+    declared = zip(value.shape or shape, shape, strict=True)
+    return {symbol: size for symbol, size in declared if isinstance(symbol, str) and symbol}
+
+
+def _guess(shape: tuple[int | str, ...], sizes: Mapping[str, int], only_last: bool) -> Shape:
     def size_of(axis: int, size: int | str) -> int:
         if isinstance(size, int):
             return size
-        return 1 if axis == 0 and not size else _evaluate(size, sizes, summed_first=True) or 1
+        if not size and (axis == 0 or (only_last and axis < len(shape) - 1)):
+            return 1
+        return _evaluate(size, sizes, summed_first=True) or 1
 
     return tuple(size_of(axis, size) for axis, size in enumerate(shape))
 

@@ -91,6 +91,11 @@ class SourceNode:
     def reads(self) -> list[str]:
         return [name for name in (*self.inputs, *self.implicit_inputs) if name]
 
+    def bodies(self) -> list[SourceGraph]:
+        """Its subgraphs, at any depth."""
+        own = [body for body in self.attributes.values() if isinstance(body, SourceGraph)]
+        return own + [inner for body in own for node in body.nodes for inner in node.bodies()]
+
 
 @dataclass(eq=False)
 class SourceGraph:
