@@ -40,6 +40,7 @@ class Network:
     format: str
     per_channel: bool
     is_symbolic: bool  # Its sizes are left open. Any batch will do, and perhaps other sizes too.
+    input_type: str = "f4"  # That of `x`. Integers are cast to float first.
 
     @property
     def inputs(self) -> list[str]:
@@ -274,21 +275,22 @@ def to_onnx(
     ranges: Mapping[str, np.ndarray] | None = None,
     *,
     exposes_all: bool = False,
-    jitters: bool = False,
+    jitter: float = 0,
 ) -> onnx.ModelProto:
     """In float, or quantized so that the values in `ranges` fit.
 
-    It `jitters` each computed value by what HTP may: a step, or two of half precision.
+    A `jitter` moves each value at random: by that share of it, or by a step if it is quantized.
     """
-    writer = _Writer(network, ranges if network.format != "float" else None, jitters)
-    for name in network.inputs:
-        writer.activation(name, name)
+    writer = _Writer(network, ranges if network.format != "float" else None, jitter)
+    types = {name: np.dtype(network.input_type if name == "x" else "f4") for name in network.inputs}
+    for name, dtype in types.items():
+        writer.input(name, dtype)
     for node in network.nodes:
         writer.node(node)
 
     def declared(name: str) -> onnx.ValueInfoProto:
-        shape = network.shapes[name]
-        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+        kind = helper.np_dtype_to_tensor_dtype(types[name])
+        return helper.make_tensor_value_info(name, kind, network.shapes[name])
 
     names = [node.output for node in network.nodes] if exposes_all else network.outputs
     outputs = [helper.make_empty_tensor_value_info(writer.names[name]) for name in names]
@@ -299,14 +301,19 @@ def to_onnx(
 
 class _Writer:
     def __init__(
-        self, network: Network, ranges: Mapping[str, np.ndarray] | None, jitters: bool
+        self, network: Network, ranges: Mapping[str, np.ndarray] | None, jitter: float
     ) -> None:
-        self._network, self._ranges, self._jitters = network, ranges, jitters
+        self._network, self._ranges, self._jitter = network, ranges, jitter
         self._type = np.uint8 if network.format == "u8" else np.uint16
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.names: dict[str, str] = {}  # What readers of a value read.
         self._encodings: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def input(self, name: str, dtype: np.dtype) -> None:
+        x = name if dtype.kind == "f" else self._add("Cast", name, to=onnx.TensorProto.FLOAT)
+        self.activation(x, x)
+        self.names[name] = self.names[x]
 
     def node(self, node: Node) -> None:
         inputs = [self._operand(node, place) for place in range(len(node.inputs))]
@@ -322,11 +329,11 @@ class _Writer:
     def activation(self, name: str, like: str) -> None:
         self.names[name] = x = name
         noise = None
-        if self._jitters and like == name:
+        if self._jitter and like == name:
             seed = float(len(self.nodes))
             noise = self._add("RandomUniformLike", x, low=-1.0, high=1.0, seed=seed)
         if self._ranges is None and noise:
-            error = self._add("Mul", self._add("Mul", noise, np.float32(2**-10)), x)
+            error = self._add("Mul", self._add("Mul", noise, np.float32(self._jitter)), x)
             self.names[name] = self._add("Add", x, error)
         if self._ranges is not None:
             encoding = self._encodings.get(like) or _affine(self._ranges[like], self._type)

@@ -82,7 +82,8 @@ class Probe:
         is_open = value.static_shape is None or name in self.graph.resizable
         if value.is_constant or value.dtype is None or not is_open:
             return value
-        if (shape := self._shape(name)) is None:
+        # Inference gives a negative size where a window is larger than the sample.
+        if (shape := self._shape(name)) is None or min(shape, default=0) < 0:
             return value
         self.guessed.add(name)
         self.meet([Tensor(shape, value.dtype)])

@@ -68,7 +68,7 @@ def sample_for_body(body: SourceGraph, given: Mapping[str, Shape]) -> Sample:
 def guessed_samples(graph: SourceGraph, known: Sample) -> list[Sample]:
     """A batch of 1, with all other sizes equal; also with one doubled, as for past + new tokens.
 
-    Last come those in which only last axes are long, for a state whose batch is not its first axis.
+    Last come those that take an input with a fixed last axis for a state, whose sizes are batches.
     """
     inputs = open_inputs(graph)
     told = {s: n for x, shape in known.items() for s, n in sizes_of(graph.values[x], shape).items()}
@@ -80,11 +80,13 @@ def guessed_samples(graph: SourceGraph, known: Sample) -> list[Sample]:
     if inner and any(node.op == "If" for node in graph.nodes):
         guesses.append((1, "?"))  # What exporters test for, before they squeeze an axis.
     found: list[Sample] = []
-    for only_last, (size, doubled) in itertools.product((False, True), guesses):
-        long = [s for shape in shapes for s in shape[1:][-1:] if s in inner] if only_last else inner
+    for has_states, (size, doubled) in itertools.product((False, True), guesses):
+        long = [
+            s for x in shapes if not (has_states and _ends_fixed(x)) for s in x[1:] if s in inner
+        ]
         sizes = dict.fromkeys(map(str, long), size) | {doubled: 2 * size} | told
-        sample = {v.name: _guess(v.shape or (), sizes, only_last) for v in inputs} | known
-        if sample not in found and (doubled == "?" or not only_last):
+        sample = {v.name: _guess(v.shape or (), sizes, has_states) for v in inputs} | known
+        if sample not in found and (doubled == "?" or not has_states):
             found.append(sample)
     return found
 
@@ -122,11 +124,15 @@ def sizes_of(value: Value, shape: Shape) -> dict[str, int]:
     return {symbol: size for symbol, size in declared if isinstance(symbol, str) and symbol}
 
 
-def _guess(shape: tuple[int | str, ...], sizes: Mapping[str, int], only_last: bool) -> Shape:
+def _ends_fixed(shape: tuple[int | str, ...]) -> bool:
+    return isinstance(shape[-1], int)
+
+
+def _guess(shape: tuple[int | str, ...], sizes: Mapping[str, int], has_states: bool) -> Shape:
     def size_of(axis: int, size: int | str) -> int:
         if isinstance(size, int):
             return size
-        if not size and (axis == 0 or (only_last and axis < len(shape) - 1)):
+        if not size and (axis == 0 or (has_states and _ends_fixed(shape))):
             return 1
         return _evaluate(size, sizes, summed_first=True) or 1
 

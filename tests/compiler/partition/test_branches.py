@@ -90,3 +90,9 @@ def test_a_size_of_1_is_guessed_for_an_if():
     source = model("float[n, 8, t] x", SQUEEZE + "o = MatMul(h, w)", taps=1)
     state = run(open_session(source, allow_cpu=True), source, x=normal(3, 8, 1))
     assert not {"Conv:c", "MatMul:o"} & state.cpu_nodes.keys()
+
+
+def test_a_guess_that_is_too_short_for_a_window_is_passed_over():
+    source = model("float[n, 8, t] x", "c = Conv(x, k)  o = Relu(c)", taps=40)
+    state = run(open_session(source, allow_cpu=True), source, x=normal(1, 8, 50))
+    assert not {"Conv:c", "Relu:o"} & state.cpu_nodes.keys()

@@ -1,0 +1,1 @@
+"""The applications that `applications.py` runs, their inputs, and their sessions."""
