@@ -76,7 +76,7 @@ def early_scale(algebra: Algebra, root: SourceNode) -> None:
 
 
 def key_bias(algebra: Algebra, root: SourceNode) -> None:
-    """A bias of the keys adds the same to all scores of a row, and a large one takes their digits."""
+    """Drops a large bias of the keys: Softmax cancels it, but it would cost the scores digits."""
     graph, keys = algebra.graph, root.outputs[0]
     product = graph.sole_reader(keys)
     if not product or product.op != "MatMul" or product.inputs[0] == keys:

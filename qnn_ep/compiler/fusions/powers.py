@@ -230,7 +230,7 @@ class Powers:
         return [*readers, *[None] * (name in self._graph.output_names)]
 
     def _region(self, root: SourceNode) -> list[Term]:
-        """The terms from the squares to the root. If that compresses, also the linear ones before."""
+        """The terms from the squares to the root; for a logarithm, the linear ones before too."""
         position, last = self._algebra.position, self._terms[root]
         terms, front = {root: last}, dict[SourceNode, Term]()
         compresses = last.kind == "log" or 0 < self._degrees.get(root.outputs[0], 0) < 1

@@ -16,8 +16,8 @@ IN_HALF, UNQUANTIZED, WITHOUT_MASKED = "qnn_ep/half", "qnn_ep/unquantized", "qnn
 _NARROW = "qnn_ep/narrow/"  # Before the name of a tensor.
 _LEAST_NORMAL = 2.0**-14
 _LEAST_OPSET = 9  # For Where, and a Max that broadcasts. Few operators changed before it.
-# A score below this has had a mask added. The mildest that exporters use is -10,000.
-_MASKED = -5000.0
+# A score below this has had a huge mask added, beside which float32 too loses the score.
+_MASKED = -1e6
 # Multiplying by this splits a float32 into half precision's 11 bits and the rest (Veltkamp).
 _SPLITTER = 2.0**13 + 1
 _WEIGHT_STEPS = 127
