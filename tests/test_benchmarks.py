@@ -70,13 +70,13 @@ def test_the_judge_excuses_only_what_float32_cannot_compute(load):
 
 def test_an_application_fails_on_its_result_and_on_its_placement(load, monkeypatch, tmp_path):
     applications, m = load("applications"), Model()
-    m.Sqrt(m.MatMul(m.Mul(m.input(normal(8, 64)), "x0"), np.ones((64, 64), "f4")))
+    m.Sqrt(m.MatMul(m.Abs(m.input(normal(8, 64))), np.full((64, 64), 2, "f4")))
     path = m.save(tmp_path / "m.onnx")
 
     def loudness(_):
         session = applications.ort.InferenceSession(path)
-        for peak in (1, 1000):
-            yield session.run(None, {"x0": peak * m.feed["x0"]})[0] / (8 * peak)
+        for peak in (1, 10_000):
+            yield session.run(None, {"x0": peak * m.feed["x0"]})[0] / peak**0.5
 
     def verdict(**options):
         with monkeypatch.context() as patch:  # It undoes what `compare` replaces.
@@ -86,7 +86,7 @@ def test_an_application_fails_on_its_result_and_on_its_placement(load, monkeypat
     Application = load("apps.catalog").Application
     monkeypatch.setitem(applications.APPLICATIONS, "m", Application(loudness, "", 0.9))
     assert verdict(verify="off") == "DIFFERENT"
-    assert verdict(cpu_nodes="Mul,MatMul,Sqrt") == "ON THE CPU"
+    assert verdict(cpu_nodes="Abs,MatMul,Sqrt") == "ON THE CPU"
 
 
 def test_decoding_counts_the_graphs_and_compares_the_tokens(tmp_path):

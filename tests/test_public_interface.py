@@ -78,6 +78,7 @@ OPTIONS = """
     precompile_shapes profiling_file_path profiling_level qnn_context_priority qnn_saver_path
     rewrites rpc_control_latency saver_dir soc_model vtcm_mb
     backend_timeout_seconds barrier_nodes fault_dir float_nodes repair_seconds separate_nodes verify
+    scaled_nodes
     worker_process
     cache_limit_mb
     max_variant_mb shape_buckets enable_block_quant_weight_optimization low_bit_weights

@@ -73,7 +73,7 @@ def test_a_failure_of_the_first_run_is_repaired(library, plan, how):
 
 def test_with_the_check_off_a_crash_is_an_error(library, plan):
     plan.write_text("execute segv bad")
-    with pytest.raises(Fail, match=r"the backend crashed \(SIGSEGV.*verify=first"):
+    with pytest.raises(Fail, match=r"the backend crashed \(SIGSEGV.*verify=auto"):
         check(model(), backend_path=library, verify="off")
 
 

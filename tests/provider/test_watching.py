@@ -78,7 +78,7 @@ def test_the_backends_log_goes_to_logging(caplog):
 def test_debug_names_an_input_beyond_half_precision(value):
     m, x = linear(), X.copy()
     x[1, 2] = value
-    check(m).run(None, {"x0": x})
+    check(m, verify="first").run(None, {"x0": x})
     with pytest.raises(Exception, match=r"'x0' \(read by node '=layer'\) holds .* at element 10"):
         check(m, debug=1).run(None, {"x0": x})
 

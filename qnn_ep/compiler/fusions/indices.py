@@ -51,8 +51,10 @@ def shifted_boxes(graph: SourceGraph, tensors: Mapping[str, Tensor]) -> Iterator
     """The nodes that move each class's boxes far apart, so that one NMS serves all classes."""
 
     def behind(name: str) -> list[SourceNode]:
-        node = graph.producers.get(name)
-        return [*(behind(node.inputs[0]) if node.op in MOVES else ()), node] if node else []
+        chain: list[SourceNode] = []
+        while (not chain or chain[0].op in MOVES) and (node := graph.producers.get(name)):
+            chain, name = [node, *chain], "".join(node.inputs[:1])
+        return chain
 
     def width(name: str) -> object:
         shape = tensors[name].shape if name in tensors else graph.values[name].shape

@@ -10,7 +10,7 @@ from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.positions import element_positions, gather_at
-from qnn_ep.compiler.workarounds.barriers import is_uniform
+from qnn_ep.compiler.workarounds.barriers import is_uniform, made_by
 from qnn_ep.ir.graph import Node, on_integers
 
 _SHORT_INDEX = 2**15  # HTP keeps some indices in a signed 16-bit integer.
@@ -40,8 +40,11 @@ def gather_by_matrix(b: Editor, node: Node) -> Outputs:
     (x, indices), axis, y = node.inputs, node.params["axis"], node.output
     if axis != x.rank - 1 or indices.rank < 2:
         return None
-    if x.size == x.shape[-1] and indices.size == prod(indices.shape[-2:]):
-        return None  # One table is read correctly for one plane of indices.
+    # One table is read correctly for one plane of indices, or for a quantized tensor's integers.
+    cast = made_by(b, indices, Op.Cast)
+    is_safe = indices.size == prod(indices.shape[-2:]) or (cast and cast.inputs[0].encoding)
+    if x.size == x.shape[-1] and is_safe:
+        return None
     listed = y.like((*x.shape[:-1], indices.size))
     return b.reshape(b.remake(node, [x, b.reshape(indices, (-1,))], listed), y.shape)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from qnn_ep.compiler.fusions.scaling import keeps_scale
 from qnn_ep.compiler.partition.culprits import change_of
@@ -25,18 +25,15 @@ def fragile(
     reference: Reference, names: Sequence[str], least_db: float, deadline: float
 ) -> list[str]:
     """The tensors that each leave an output under `least_db` if they are in half precision."""
-
-    def among(group: Sequence[str]) -> Iterator[str]:
-        if group and time.monotonic() < deadline and reference.suffers_from(group, least_db):
-            if len(group) == 1:
-                yield group[0]
-            else:
-                yield from among(group[: len(group) // 2])
-                yield from among(group[len(group) // 2 :])
-
-    found, most = [], max(len(names) // 2, _FEW)
-    for name in among(names):
-        found.append(name)
+    found, pending, most = [], [names], max(len(names) // 2, _FEW)
+    while pending and time.monotonic() < deadline:
+        group = pending.pop()
+        if not group or not reference.suffers_from(group, least_db):
+            continue
+        if len(group) > 1:
+            pending += group[len(group) // 2 :], group[: len(group) // 2]
+            continue
+        found.append(group[0])
         if len(found) > most:  # Then any rounding tips a decision, and that is no fault.
             return []
     return found

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from qnn_ep._util import progress
+from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.calls import NO_CHECKS
 from qnn_ep.backend.program import Variant
 from qnn_ep.compiler.partition.lowering import Lowered
@@ -63,7 +65,10 @@ class SelfCheck:
                 # HTP would return numbers for it.
                 raise InputError(f"{self._label}: {message}") from None
             raise Unchecked(error) from None
-        self.trials = Trials(self.reference, Replanning(planning, partition.name, graph), self._run)
+        # No bound method: in a cycle, the check would keep its closed session's graphs alive.
+        run_untried = partial(_run_untried, planning.connection.backend)
+        replanning = Replanning(planning, partition.name, graph)
+        self.trials = Trials(self.reference, replanning, run_untried)
 
     def run(self, pieces: Pieces, repair: Repair | None, run_variant: RunVariant) -> Verdict:
         """`pieces` have `repair` already."""
@@ -85,11 +90,14 @@ class SelfCheck:
             found = found._replace(outcome="exact" if sqnr_db == math.inf else f"{sqnr_db:.1f} dB")
         return Verdict(passed, found, repairer.is_provisional)
 
-    def _run(self, variant: Variant, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-        return variant.run(arrays, NO_CHECKS, self._planning.connection.backend.run_untried)
-
     def _dump(self, repair: Repair, culprits: Sequence[Lowered]) -> None:
         if self._planning.options.fault_dir:
             from qnn_ep.provider.check.fault_dump import dump_wrong_result
 
             dump_wrong_result(self.trials, repair, culprits)
+
+
+def _run_untried(
+    backend: Backend, variant: Variant, arrays: Mapping[str, Array]
+) -> Mapping[str, Array]:
+    return variant.run(arrays, NO_CHECKS, backend.run_untried)

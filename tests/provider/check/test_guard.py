@@ -265,9 +265,9 @@ def test_a_reading_is_exact(dtype, size):
 
 def test_a_tensor_that_is_right_beyond_half_precision_earns_no_slack():
     m = Model()
-    m.Mul(m.Relu(m.input(normal(64), "x")), 1000.0)  # HTP multiplies as it converts the output.
+    m.Mul(m.input(np.abs(normal(64)), "x"), 1000.0)  # HTP's half precision goes on to 131,008.
     session, counts = open_session(m), []
-    for scale in (100, 90, 110):
+    for scale in (30, 27, 33):
         assert_right(session, m, x=m.feed["x"] * scale)
         counts.append(state(session).checks)
     assert counts == [1, 1, 2]

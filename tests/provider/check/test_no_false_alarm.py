@@ -52,12 +52,15 @@ def test_a_wrong_argmax_is_no_tie(user_builder):
         passes(m)
 
 
-def test_rows_whose_every_key_is_masked_do_not_count():
-    m, mask = Model(), np.triu(np.full((16, 16), -1e4, "f4"), 1)
-    mask[:8] = -1e4
-    m.MatMul(m.Softmax(m.Add(m.input(normal(16, 16, scale=2)), m.input(mask))), normal(16, 8))
+@pytest.mark.parametrize(("masked", "least_db"), [(-1e4, 40), (-1e9, -np.inf)])
+def test_rows_whose_every_key_is_masked_count_only_if_float32_keeps_them(masked, least_db):
+    m, mask = Model(), np.triu(np.full((16, 16), masked, "f4"), 1)
+    mask[:8] = masked
+    scores = m.MatMul(m.input(normal(16, 16, scale=4)), m.input(normal(16, 16, seed=1)))
+    m.MatMul(m.Softmax(m.Add(scores, m.input(mask))), normal(16, 8))
     got, want = passes(m)
-    assert sqnr(want, got) < 15 < 40 < sqnr(want[8:], got[8:])
+    assert sqnr(want[8:], got[8:]) > 40
+    assert sqnr(want, got) > least_db
 
 
 def test_a_deep_8_bit_network_is_as_noisy_on_the_cpu():

@@ -50,7 +50,7 @@ def convolutions(m):
 SCALABLE = {
     "up to a norm": lambda m: m.LayerNormalization(m.Relu(large(m)), normal(32), normal(32)),
     "up to a logarithm": lambda m: m.Log(m.ReduceSum(m.Abs(large(m)), [1])),
-    "up to a division": lambda m: m.Div(m.Transpose(large(m)), 1000.0),
+    "up to a division": lambda m: m.Div(m.Abs(large(m)), 1000.0),
     "a residual stream": residual,
     "convolutions": convolutions,
 }

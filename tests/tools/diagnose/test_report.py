@@ -75,7 +75,8 @@ def colour_of(browser, name):
 
 def test_the_report_leads_with_the_culprit_and_responds(browser, page, mlp, break_relu):
     break_relu("/block.1/Relu")
-    result = page(mlp().bytes(), cpu_nodes="/block.0/Relu")
+    with pytest.warns(qnn_ep.QnnWarning, match="failed its check"):
+        result = page(mlp().bytes(), cpu_nodes="/block.0/Relu")
     assert texts(browser, ".finding.bad .link") == ["/block.1/Relu"]
     assert texts(browser, "#details h3") == ["/block.1/Relu"]
     assert f"{result.comparison.sqnr_db:.1f} dB" in texts(browser, ".figure b")
