@@ -10,7 +10,7 @@ from qnn_ep.compiler.rule import FINAL, Editor, Outputs, on_htp, rule
 from qnn_ep.compiler.toolkit import Op, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.positions import element_positions, gather_at
-from qnn_ep.compiler.workarounds.barriers import is_uniform, made_by
+from qnn_ep.compiler.workarounds.barriers import is_uniform
 from qnn_ep.ir.graph import Node, on_integers
 
 _SHORT_INDEX = 2**15  # HTP keeps some indices in a signed 16-bit integer.
@@ -40,9 +40,10 @@ def gather_by_matrix(b: Editor, node: Node) -> Outputs:
     (x, indices), axis, y = node.inputs, node.params["axis"], node.output
     if axis != x.rank - 1 or indices.rank < 2:
         return None
-    # One table is read correctly for one plane of indices, or for a quantized tensor's integers.
-    cast = made_by(b, indices, Op.Cast)
-    is_safe = indices.size == prod(indices.shape[-2:]) or (cast and cast.inputs[0].encoding)
+    # One table is read correctly for one plane of indices, and by the Cast that `look_up` makes.
+    maker = b.producers.get(indices)
+    is_look_up = maker and maker.op is Op.Cast and maker.inputs[0].encoding
+    is_safe = is_look_up or indices.size == prod(indices.shape[-2:])
     if x.size == x.shape[-1] and is_safe:
         return None
     listed = y.like((*x.shape[:-1], indices.size))
