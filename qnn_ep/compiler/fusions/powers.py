@@ -25,6 +25,7 @@ from qnn_ep.compiler.fusions.algebra import (
     scaling,
 )
 from qnn_ep.compiler.partition.probe import shape_derived
+from qnn_ep.compiler.unit import Unit
 from qnn_ep.ir.source import FUSED, SourceGraph, SourceNode
 
 _SUMS = ("ReduceMean", "ReduceSum")
@@ -68,6 +69,12 @@ def _linear(graph: SourceGraph, node: SourceNode) -> Term | None:
             kind = "factor" if op in ("Div", "Mul") else "product"
             return Term(kind, node, (x,), {"weights": weights})
     return None
+
+
+def filter_bank(unit: Unit) -> list[SourceNode]:
+    """The members of such a unit that come before the squares, as an STFT does."""
+    terms = (term for step in unit.steps for term in step.attributes.get("terms", ()))
+    return [term.node for term in terms if term.is_linear]
 
 
 @dataclass

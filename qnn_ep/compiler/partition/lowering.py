@@ -11,6 +11,7 @@ import numpy as np
 from qnn_ep.compiler import pipeline
 from qnn_ep.compiler.fusions.angles import inexact_angles
 from qnn_ep.compiler.fusions.indices import inexact_indices, shifted_boxes
+from qnn_ep.compiler.fusions.powers import filter_bank
 from qnn_ep.compiler.fusions.scaling import with_scaled
 from qnn_ep.compiler.partition.branches import inline_if, stranded_ifs
 from qnn_ep.compiler.partition.building import Declined, UnitBuilder, no_counterpart
@@ -85,13 +86,21 @@ class Lowering:
                 self._visit(unit)
         return self
 
+    def every_tensor(self) -> dict[str, Tensor]:
+        """Also those inside a filter bank, where a repair may cut. Use nothing else afterwards."""
+        outer = dict(self.tensors)
+        for unit in [item.unit for item in self.lowered if filter_bank(item.unit)]:
+            for part in unit.fallback:
+                self._visit(part)
+        return self.tensors | outer
+
     def withdraw(self, reasons: Mapping[Lowered, str], stage: RefusedAt) -> None:
         """Leave lowered units to the CPU after all."""
         for item, reason in reasons.items():
             self._refuse(item.unit, stage, reason)
         self.lowered = [item for item in self.lowered if item not in reasons]
 
-    def withdraw_large_angles(self) -> None:
+    def withdraw_inexact(self) -> None:
         """Leave to the CPU what would round the angle of a Sin or Cos, or an index, beyond use."""
         phases = (item for item in self.lowered if item.unit.steps[-1].op == "Phase")
         exact = {name for item in phases for name in item.graph.outputs}

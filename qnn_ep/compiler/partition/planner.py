@@ -56,7 +56,7 @@ class Planner:
             }
             lowering.withdraw(earlier, RefusedAt.FINALIZE)
             if self.backend.target.is_htp:
-                lowering.withdraw_large_angles()
+                lowering.withdraw_inexact()
             partitions = Grouping(self._settings, lowering).run()
             inputs = [self._arrivals(graph, rewriter, sample) for sample in ahead]
         partitions = [self._ahead(graph, p, inputs) if p.is_dynamic else p for p in partitions]

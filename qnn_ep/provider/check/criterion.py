@@ -14,8 +14,8 @@ import numpy as np
 
 from qnn_ep.ir.tensor import HALF_MAX, Array
 
-# In dB. An output is wrong if it is under `_GOOD`, and that far below what rounding leaves of it.
-_GOOD, _BELOW_HALF, _BELOW_QUANTIZATION = 30.0, 15.0, 10.0
+# In dB. An output is wrong if it is under `GOOD_DB`, and that far below what rounding leaves of it.
+GOOD_DB, _BELOW_HALF, _BELOW_QUANTIZATION = 30.0, 15.0, 10.0
 _BEST_IN_HALF = 60.0
 # In a quantized model, any small change rounds many ties the other way. That costs up to this much
 # more than quantizing does, and is then no sign that half precision itself is lacking.
@@ -137,7 +137,7 @@ class Output:
 
     def is_under(self, actual: Array, least_db: float) -> bool:
         """Whether any part of it has less, or that much less than is good for small channels."""
-        found, apart = self.deviation(actual), least_db - _GOOD + _GOOD_APART
+        found, apart = self.deviation(actual), least_db - GOOD_DB + _GOOD_APART
         groups = (self.deviation(actual, x, 1, self._least_channel) for x in self._small_channels)
         is_low = found.sqnr_db < least_db or _has_outliers(found)
         return is_low or any(group.sqnr_db < apart for group in groups)
@@ -172,12 +172,12 @@ class Output:
         found, half = self.deviation(actual, is_defined), self._floor(in_half, is_defined)
         if not _is_doubtful(found):
             return None
-        least, rounding = min(_GOOD, half.sqnr_db - _BELOW_HALF), half
+        least, rounding = min(GOOD_DB, half.sqnr_db - _BELOW_HALF), half
         if unquantized is None:
             least = max(least, _LEAST_IN_FLOAT)
         else:
             steps = self._floor(unquantized, is_defined)
-            least = least if half.sqnr_db < steps.sqnr_db - _FLIPPED_TIES else _GOOD
+            least = least if half.sqnr_db < steps.sqnr_db - _FLIPPED_TIES else GOOD_DB
             least, rounding = min(least, steps.sqnr_db - _BELOW_QUANTIZATION), min(half, steps)
         figures = f"{found.sqnr_db:.1f} dB against the CPU provider"
         if found.sqnr_db < least:
@@ -195,7 +195,7 @@ def _has_outliers(found: Deviation) -> bool:
 
 
 def _is_doubtful(found: Deviation) -> bool:
-    return found.sqnr_db < _GOOD or _has_outliers(found)
+    return found.sqnr_db < GOOD_DB or _has_outliers(found)
 
 
 def _is_dust(want: Array, got: Array) -> bool:

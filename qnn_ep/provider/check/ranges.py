@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import math
 import time
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
+from qnn_ep.compiler.fusions.powers import filter_bank
 from qnn_ep.compiler.fusions.scaling import keeps_scale
-from qnn_ep.compiler.partition.culprits import change_of
 from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.remedies import Change, Remedy, as_entry
-from qnn_ep.ir.source import SourceGraph
+from qnn_ep.compiler.unit import Unit
+from qnn_ep.ir.source import SourceGraph, SourceNode
+from qnn_ep.ir.source.kinds import PRODUCTS
+from qnn_ep.ir.source.slicing import needed_for
 from qnn_ep.provider.check.reference import Reference
 
 _SCALED_TO = 512  # The magnitude of a tensor once it is scaled. It can then grow 128 times.
@@ -39,6 +43,18 @@ def fragile(
     return found
 
 
+def fragile_signals(reference: Reference, bank: Sequence[SourceNode], least_db: float) -> list[str]:
+    """The operands of a filter bank's first filters, without which the rest keeps `least_db`."""
+    filters = [node for node in bank if node.op in (*PRODUCTS, "DFT", "STFT")]
+
+    def rest_is_right(count: int) -> bool:
+        names = [x for node in filters[count:] for x in (node.inputs[0], *node.outputs)]
+        return not reference.suffers_from(names, least_db)
+
+    count = bisect_left(range(len(filters)), True, key=rest_is_right)
+    return [node.inputs[0] for node in filters[:count]]
+
+
 def users_of(units: Sequence[Lowered], names: Collection[str]) -> list[Lowered]:
     """Those that make or read the tensors, or hold them inside at another scale."""
     edges = (
@@ -48,8 +64,16 @@ def users_of(units: Sequence[Lowered], names: Collection[str]) -> list[Lowered]:
 
 
 def to_cpu(units: Sequence[Lowered], names: Collection[str]) -> list[Change]:
-    users = users_of(units, names)
-    return [change_of(Remedy.CPU, users)] if users else []
+    groups = [_to_move(item.unit, names) for item in users_of(units, names)]
+    return [Change.of(Remedy.CPU, groups)] if groups else []
+
+
+def _to_move(unit: Unit, names: Collection[str]) -> Sequence[SourceNode]:
+    """Of a spectrogram, the filters up to the last that needs the digits. Of others, all."""
+    users = [x for x in unit.members if any(name in names for name in (*x.reads, *x.outputs))]
+    if not set(bank := filter_bank(unit)).issuperset(users):
+        return unit.members
+    return needed_for((y for node in users for y in node.outputs), bank)
 
 
 def scaling(

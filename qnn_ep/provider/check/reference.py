@@ -59,6 +59,10 @@ class Reference:
     def survey(self) -> Survey:
         return survey(self._exact, self.values, {each.data for each in self.lookups})
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._quantized)
+
     def is_mask(self, name: str) -> bool:
         """Whether all its huge values mean the same to whatever reads them."""
         return is_absorbed(self.graph, SourceNode("", (), (name,)))

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from qnn_ep._util.text import shortened
 from qnn_ep.backend.worker import stop_idle_workers
 from qnn_ep.compiler import pipeline
+from qnn_ep.compiler.fusions.powers import filter_bank
 from qnn_ep.compiler.partition.culprits import change_of, find_fault
 from qnn_ep.compiler.partition.lowering import Lowered
 from qnn_ep.compiler.partition.remedies import Change, Remedy, Repair
 from qnn_ep.compiler.quantize.group_qdq import DEQUANTIZE, QUANTIZE
 from qnn_ep.ir.tensor import HALF_MAX
 from qnn_ep.provider.check import ranges
+from qnn_ep.provider.check.criterion import GOOD_DB
 from qnn_ep.provider.check.survey import limit_of
 from qnn_ep.provider.check.trials import HARMLESS_DB, NEAR_THE_FLOOR_DB, Trial, Trials
 
@@ -42,7 +44,8 @@ class Repairer:
     def run(self, failed: Trial, start: Repair) -> tuple[Repair, Trial | None]:
         """The repair, and a run with it that passed. No run if it needs a CPU that is not allowed.
 
-        Each round mends one fault. `failed` is a run of the whole with `start`.
+        Each round mends one fault. `failed` is a run of the whole with `start`. If it was only
+        noisy, and no tensor is to blame, it is given back.
         """
         self._repair, trial = start, failed
         for least_db in _FRAGILE_DB if failed.results else ():
@@ -75,7 +78,11 @@ class Repairer:
     def _is_near_the_floor(self, trial: Trial) -> bool:
         reference = self._trials.reference
         sqnr_db = reference.sqnr_db(trial.results)
-        is_near = sqnr_db >= NEAR_THE_FLOOR_DB or sqnr_db >= reference.floor_db() - _BELOW_THE_FLOOR
+        if sqnr_db >= NEAR_THE_FLOOR_DB:
+            return True
+        # In float, a low floor is itself the work of tensors that could be moved.
+        is_good = sqnr_db >= GOOD_DB or reference.is_quantized
+        is_near = is_good and sqnr_db >= reference.floor_db() - _BELOW_THE_FLOOR
         return is_near or not self._allows_cpu
 
     def _mend_ranges(self, trial: Trial, least_db: float) -> Trial:
@@ -94,10 +101,12 @@ class Repairer:
         weak = ranges.fragile(reference, others, least_db, self._deadline)
         if not over and not weak:
             return trial
+        self._lower()
+        for bank in (filter_bank(item.unit) for item in ranges.users_of(self._units, weak)):
+            weak += ranges.fragile_signals(reference, bank, least_db)
         if over and "overflowed" not in start.problem:
             largest = f"'{shortened(over[0])}' reaches {reference.survey.largest(over[0]):.3g}"
             start = start._replace(problem=f"{start.problem}; {largest}, and has overflowed")
-        self._lower()
         scaled, unscaled = ranges.scaling(reference, self._units, over, weak)
         attempts = [(scaled, {*weak, *unscaled})] * bool(scaled) + [([], {*weak, *over})]
         for changes, moved in attempts:

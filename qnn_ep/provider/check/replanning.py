@@ -52,7 +52,7 @@ class Replanning:
 
     @cached_property
     def _tensors(self) -> Mapping[str, Tensor]:
-        return self._planner(Repair("")).lower_partition(self.graph, {}).tensors
+        return self._planner(Repair("")).lower_partition(self.graph, {}).every_tensor()
 
     def _planner(self, repair: Repair, *, is_experiment: bool = False) -> Planner:
         """Every node that can goes to the NPU, since the partition was worth that as a whole."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
 from qnn_ep.ir.source import ELEMENT_TYPES, SourceGraph, SourceNode, Value, array_value
 from qnn_ep.ir.source.builder import GraphBuilder
+from qnn_ep.ir.source.kinds import PRODUCTS
 from qnn_ep.ir.tensor import FLOAT32, HALF_MAX, Array
 
 # Inputs of the graph, each 0 or 1. They switch on one kind of disturbance.
@@ -21,6 +23,7 @@ _MASKED = -1e6
 # Multiplying by this splits a float32 into half precision's 11 bits and the rest (Veltkamp).
 _SPLITTER = 2.0**13 + 1
 _WEIGHT_STEPS = 127
+_MOST_FILTER_WEIGHTS = 1 << 20
 
 
 def with_rounding(graph: SourceGraph, unit_outputs: Collection[str]) -> SourceGraph:
@@ -43,6 +46,12 @@ def _floats(graph: SourceGraph) -> list[str]:
     return [
         v.name for v in values if v.dtype is not None and v.dtype.kind == "f" and not v.is_constant
     ]
+
+
+def _is_filter(weights: Value) -> bool:
+    """Such weights are rounded with their product's result: a rounded filter lets more through."""
+    is_small = prod(weights.static_shape or ()) <= _MOST_FILTER_WEIGHTS
+    return weights.is_constant and weights.dtype == FLOAT32 and is_small
 
 
 def switches(on: str) -> dict[str, Value]:
@@ -99,7 +108,11 @@ class _Disturber(GraphBuilder):
 
         current = {name: held(name) for name in graph.inputs if name in floats}
         for node in graph.nodes:
-            self.nodes.append(replace(node, inputs=tuple(current.get(x, x) for x in node.inputs)))
+            inputs = [current.get(x, x) for x in node.inputs]
+            if node.op in PRODUCTS and _is_filter(graph.values[node.inputs[1]]):
+                rounded = self._to_11_bits(inputs[1])
+                inputs[1] = self.Where(_NARROW + node.outputs[0], rounded, inputs[1])
+            self.nodes.append(replace(node, inputs=tuple(inputs)))
             current |= {name: held(name) for name in node.outputs if name in floats}
         return self._finished(tuple(current.get(name, name) for name in graph.outputs))
 

@@ -19,6 +19,7 @@ from qnn_ep.errors import InputError
 from qnn_ep.ir.source import SourceGraph, Value
 from qnn_ep.ir.source.cpu import ORT_ERRORS, RunFailed
 from qnn_ep.ir.tensor import Array
+from qnn_ep.provider.check.criterion import GOOD_DB
 from qnn_ep.provider.check.reference import Reference, between_units
 from qnn_ep.provider.check.replanning import Replanning
 from qnn_ep.provider.check.trials import Trial, Trials
@@ -74,21 +75,30 @@ class SelfCheck:
         """`pieces` have `repair` already."""
         trials, start = self.trials, repair or Repair("")
         first = trials.judge(pieces, start, run_variant)
-        if not first.problem:
+        if not (problem := first.problem or self._lost_digits(first)):
             return Verdict(first, repair)
 
         from qnn_ep.provider.check.repair import Repairer
 
         options, allows_cpu = self._planning.options, self._planning.allows_cpu
         repairer = Repairer(trials, self._dump, options.repair_seconds, allows_cpu)
-        problem = f"{self._label} failed its check: {first.problem}"
+        problem = f"{self._label} failed its check: {problem}"
         progress.learned("check", f"{problem}.")
         found, passed = repairer.run(first, start._replace(problem=problem, outcome=""))
+        if passed is first:
+            return Verdict(first, repair)
         found = found.with_short_entries(self.reference.graph.whole)
         if passed and not found.outcome:
             sqnr_db = self.reference.sqnr_db(passed.results)
             found = found._replace(outcome="exact" if sqnr_db == math.inf else f"{sqnr_db:.1f} dB")
         return Verdict(passed, found, repairer.is_provisional)
+
+    def _lost_digits(self, passed: Trial) -> str | None:
+        """Rounding excuses such a result. It is still repaired if a few tensors are to blame."""
+        if not self._planning.allows_cpu or self.reference.is_quantized:
+            return None
+        sqnr_db = self.reference.sqnr_db(passed.results)
+        return f"half precision leaves it only {sqnr_db:.1f} dB" if sqnr_db < GOOD_DB else None
 
     def _dump(self, repair: Repair, culprits: Sequence[Lowered]) -> None:
         if self._planning.options.fault_dir:

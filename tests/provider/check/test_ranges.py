@@ -125,3 +125,16 @@ def test_a_scaled_node_needs_an_exponent(entry):
     large(m)
     with pytest.raises(qnn_ep.OptionError, match="expected names with an exponent"):
         open_session(m, scaled_nodes=entry)
+
+
+def test_only_the_filters_that_lose_a_spectrums_quiet_bins_leave_the_npu():
+    m, times = Model(), np.arange(2048)
+    x = m.input(np.sin(times * 0.3).astype("f4").reshape(1, 1, -1), shape=["batch", 1, 2048])
+    angles = np.outer(np.arange(1, 33), times[:256]) * np.pi / 33
+    parts = (np.hanning(256) ** 3 * wave(angles) for wave in (np.cos, np.sin))
+    a, b = (m.Conv(x, w[:, None].astype("f4"), strides=[64]) for w in parts)
+    a, b = (m.Transpose(each, perm=[0, 2, 1]) for each in (a, b))
+    m.Log(m.Add(m.Add(m.Mul(a, a), m.Mul(b, b)), 1e-7))
+    with pytest.warns(qnn_ep.QnnWarning, match="on the CPU"):
+        found = right_session(m, allow_cpu=True)
+    assert [name[:4] for name in found.cpu_nodes] == ["Conv"] * 2
