@@ -49,7 +49,7 @@ def fragile_signals(reference: Reference, bank: Sequence[SourceNode], least_db: 
 
     def rest_is_right(count: int) -> bool:
         names = [x for node in filters[count:] for x in (node.inputs[0], *node.outputs)]
-        return not reference.suffers_from(names, least_db)
+        return not reference.suffers_from(names, least_db, only_digits=True)  # It has a gain.
 
     count = bisect_left(range(len(filters)), True, key=rest_is_right)
     return [node.inputs[0] for node in filters[:count]]

@@ -67,11 +67,14 @@ class Reference:
         """Whether all its huge values mean the same to whatever reads them."""
         return is_absorbed(self.graph, SourceNode("", (), (name,)))
 
-    def suffers_from(self, names: Collection[str], least_db: float) -> bool:
+    def suffers_from(
+        self, names: Collection[str], least_db: float, *, only_digits: bool = False
+    ) -> bool:
         """Whether an output falls under `least_db` with these tensors alone in half precision."""
         try:
             on_cpu, values = self._narrowing
-            results = on_cpu.run({**values, **rounding.narrowed(self._exact, names)})
+            flags = rounding.narrowed(self._exact, names, only_digits=only_digits)
+            results = on_cpu.run({**values, **flags})
         except ORT_ERRORS as error:  # It may have turned an index or a size into a bad one.
             return isinstance(error, RunFailed)
         for (name, want), got in zip(self.expected.items(), results.values(), strict=True):

@@ -16,6 +16,7 @@ from qnn_ep.ir.tensor import FLOAT32, HALF_MAX, Array
 # Inputs of the graph, each 0 or 1. They switch on one kind of disturbance.
 IN_HALF, UNQUANTIZED, WITHOUT_MASKED = "qnn_ep/half", "qnn_ep/unquantized", "qnn_ep/masked"
 _NARROW = "qnn_ep/narrow/"  # Before the name of a tensor.
+_ONLY_DIGITS = "qnn_ep/only digits"
 _LEAST_NORMAL = 2.0**-14
 _LEAST_OPSET = 9  # For Where, and a Max that broadcasts. Few operators changed before it.
 # A score below this has had a huge mask added, beside which float32 too loses the score.
@@ -36,9 +37,13 @@ def with_narrowing(graph: SourceGraph) -> SourceGraph:
     return _Disturber(graph).narrow()
 
 
-def narrowed(graph: SourceGraph, names: Collection[str]) -> dict[str, Value]:
+def narrowed(
+    graph: SourceGraph, names: Collection[str], *, only_digits: bool = False
+) -> dict[str, Value]:
+    """With `only_digits`, they neither overflow nor underflow."""
     chosen = set(names)
-    return {_NARROW + x: array_value(_NARROW + x, np.array(x in chosen)) for x in _floats(graph)}
+    flags = {_NARROW + x: x in chosen for x in _floats(graph)} | {_ONLY_DIGITS: only_digits}
+    return {name: array_value(name, np.array(flag)) for name, flag in flags.items()}
 
 
 def _floats(graph: SourceGraph) -> list[str]:
@@ -102,8 +107,9 @@ class _Disturber(GraphBuilder):
         self.values |= narrowed(graph, ())
 
         def held(name: str) -> str:
-            x = self._to_11_bits(self._held(name))
+            x = self._held(name)
             x = self.Where(self.Less(self.Abs(x), _LEAST_NORMAL), 0.0, x)
+            x = self._to_11_bits(self.Where(_ONLY_DIGITS, self.cast(name, FLOAT32), x))
             return self.Where(_NARROW + name, self.cast(x, np.dtype(self.values[name].dtype)), name)
 
         current = {name: held(name) for name in graph.inputs if name in floats}
