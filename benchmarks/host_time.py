@@ -25,6 +25,8 @@ import onnxruntime as ort
 
 import qnn_ep
 from qnn_ep.backend.discovery import find_backend, find_system_library
+from qnn_ep.ir.source import array_value
+from qnn_ep.provider.check.trust import Probe
 
 Feed = dict[str, np.ndarray]
 HERE = Path(__file__).parent
@@ -185,6 +187,15 @@ def measure(make: Callable[[], Case], backend: Path) -> tuple[float, float, floa
     return ours, copy, median(runs(on_cpu, case)), is_slow
 
 
+def guard_and_copy() -> tuple[float, float]:
+    """The guard's pass over an image, which an idle NPU could never earn the trust for."""
+    x = np.random.default_rng(0).random((1, 3, 640, 640), "f4")
+    read = partial(Probe("x").read, {"x": array_value("x", x)})
+    actions = read, partial(np.copyto, np.empty_like(x), x)
+    guard, copy = (min(microseconds(action) for _ in range(RUNS)) for action in actions)
+    return guard, copy
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CASE")
@@ -205,6 +216,7 @@ def main() -> int:
             ours, copy, cpu, is_slow = measure(cases[name], backend)
             print(f"{name:20}{ours:10.0f}{copy:10.0f}{cpu:12.0f}", "enters Python" * is_slow)
             status |= is_slow
+    print("{:20}{:10.0f}{:10.0f}".format("guard", *guard_and_copy()))
     return status
 
 

@@ -108,4 +108,8 @@ def test_a_sweep_shows_where_a_form_stops_winning():
 def test_the_host_is_timed_without_the_npu():
     done = run("host_time.py", "image_padded")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert float(done.stdout.splitlines()[-1].split()[1]) > 0
+    rows = [line.split() for line in done.stdout.splitlines()[-2:]]
+    assert [(row[0], float(row[1]) > 0) for row in rows] == [
+        ("image_padded", True),
+        ("guard", True),
+    ]

@@ -63,6 +63,7 @@ class Output:
 
     A quantized one is taken about its median, which stands for its zero point. In a mask, all
     huge values are alike. One that `has_probabilities` may hold other numbers beside them.
+    `terms` gives the largest magnitude that the output was computed from.
     """
 
     def __init__(
@@ -73,8 +74,10 @@ class Output:
         is_mask: bool,
         has_probabilities: bool = False,
         is_probability: bool = False,
+        terms: Callable[[], float] = lambda: 1.0,
     ) -> None:
         self._is_quantized, self._is_mask, self._shape = is_quantized, is_mask, expected.shape
+        self._terms = terms
         self._least_signal = _LEAST_PROBABILITY * is_probability
         self._least_channel = _LEAST_PROBABILITY if has_probabilities else _LEAST_CHANNEL
         self._centre = float(np.median(expected)) if is_quantized and expected.size else 0.0
@@ -104,7 +107,7 @@ class Output:
             errors = np.abs(got - want)
             if self._is_quantized:
                 errors[errors <= slack] = 0
-            if not errors.any() or _is_dust(want, got):
+            if not errors.any() or _is_dust(want, got, self._terms):
                 return Deviation(math.inf)
             power = max(float(np.mean(np.square(want))), least**2, self._least_signal**2)
             noise = np.mean(np.square(errors))
@@ -198,7 +201,8 @@ def _is_doubtful(found: Deviation) -> bool:
     return found.sqnr_db < GOOD_DB or _has_outliers(found)
 
 
-def _is_dust(want: Array, got: Array) -> bool:
+def _is_dust(want: Array, got: Array, terms: Callable[[], float]) -> bool:
     """Whether both are only what rounding leaves of zero. An underflow gives less, not more."""
     expected, actual = np.abs(want).max(), np.abs(got).max()
-    return bool(expected <= _FLOAT32_DUST and 8 * expected < actual <= _HALF_DUST)
+    is_small = expected <= _FLOAT32_DUST and 8 * expected < actual <= _HALF_DUST
+    return bool(is_small and expected <= _FLOAT32_DUST * terms())

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from qnn_ep.ir.source.kinds import MOVES
 from qnn_ep.ir.tensor import FLOAT32, Array
 from qnn_ep.provider.check import rounding
 from qnn_ep.provider.check.criterion import Floors, Output
-from qnn_ep.provider.check.indices import Lookup, lookups
+from qnn_ep.provider.check.indices import lookups
 from qnn_ep.provider.check.survey import Survey, survey
 
 _SIGMOIDS, _SOFTMAXES = ("HardSigmoid", "Sigmoid"), ("Softmax",)
@@ -48,16 +48,15 @@ class Reference:
         self.graph, self.values, self.unit_outputs = graph, values, unit_outputs
         self._exact = _without_needless_rounding(graph)
         self.expected = CpuGraph(self._exact).run(values)
+        self.lookups = lookups(graph)
+        shaped = {each.data for each in self.lookups}
+        self._survey = cache(partial(survey, self._exact, values, shaped))
         self._by_switch: dict[str, Mapping[str, Array]] = {}
         self._outputs: dict[str, Output] = {}
 
-    @cached_property
-    def lookups(self) -> list[Lookup]:
-        return lookups(self.graph)
-
-    @cached_property
+    @property
     def survey(self) -> Survey:
-        return survey(self._exact, self.values, {each.data for each in self.lookups})
+        return self._survey()
 
     @property
     def is_quantized(self) -> bool:
@@ -140,6 +139,7 @@ class Reference:
                 has_probabilities=bool(makers),
                 # All of a Softmax has a scale of its own, since it adds up to 1.
                 is_probability=bool(makers) and self.graph.producers[name].op not in _SOFTMAXES,
+                terms=partial(_largest, self._survey),
             )
         return self._outputs[name]
 
@@ -199,6 +199,10 @@ class Reference:
             return self.expected
         pairs = zip(self.expected.items(), results.values(), strict=True)
         return {name: got if got.shape == want.shape else want for (name, want), got in pairs}
+
+
+def _largest(surveyed: Callable[[], Survey]) -> float:
+    return max(map(surveyed().largest, surveyed().ranges), default=1.0)
 
 
 def _without_needless_rounding(graph: SourceGraph) -> SourceGraph:

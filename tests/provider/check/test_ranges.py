@@ -138,3 +138,11 @@ def test_only_the_filters_that_lose_a_spectrums_quiet_bins_leave_the_npu():
     with pytest.warns(qnn_ep.QnnWarning, match="on the CPU"):
         found = right_session(m, allow_cpu=True)
     assert [name[:4] for name in found.cpu_nodes] == ["Conv"] * 2
+
+
+def test_a_tiny_result_of_small_inputs_is_not_taken_for_what_rounding_leaves_of_zero():
+    m = Model()
+    x = m.input(normal(64, scale=1e-3))
+    m.Elu(m.Mul(m.Mul(x, x), -0.05))
+    with pytest.warns(qnn_ep.QnnWarning, match="on the CPU"):
+        right_session(m, least_db=25, allow_cpu=True)
