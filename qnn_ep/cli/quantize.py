@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=user_path,
         required=True,
         metavar="SAMPLES",
-        help="a folder of .npz files, each with real inputs of the model; at least 2",
+        help="a folder of .npz files with real inputs, also in subfolders; at least 2",
     )
     parser.add_argument("--out", type=user_path, required=True, help="the ONNX file to write")
     parser.add_argument("--soc", metavar="CHIP", help="the chip, such as SM8650 or '8 Gen 3'")

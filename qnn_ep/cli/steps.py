@@ -33,11 +33,10 @@ class Steps(logging.Handler):
 
     @contextmanager
     def step(self, text: str) -> Iterator[None]:
-        level, shown = (
-            progress.LOG.level,
-            self._spinner if self._console.is_terminal else self._lines,
-        )
+        level, propagates = progress.LOG.level, progress.LOG.propagate
+        shown = self._spinner if self._console.is_terminal else self._lines
         progress.LOG.setLevel(logging.INFO)
+        progress.LOG.propagate = False  # ONNX Runtime's quantizer gives the root logger a handler.
         progress.LOG.addHandler(self)
         try:
             with shown(printable(text)) as self._show_position:
@@ -45,6 +44,7 @@ class Steps(logging.Handler):
         finally:
             progress.LOG.removeHandler(self)
             progress.LOG.setLevel(level)
+            progress.LOG.propagate = propagates
 
     @contextmanager
     def _spinner(self, text: str) -> Iterator[Callable[[str], None]]:

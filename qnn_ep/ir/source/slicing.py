@@ -9,14 +9,14 @@ from typing import Protocol, TypeVar
 from qnn_ep.ir.source.graph import SourceGraph, SourceNode
 
 
-class _Node(Protocol):
+class Reader(Protocol):
     @property
     def reads(self) -> Sequence[str]: ...
     @property
     def outputs(self) -> Sequence[str]: ...
 
 
-_AnyNode = TypeVar("_AnyNode", bound=_Node)
+_AnyNode = TypeVar("_AnyNode", bound=Reader)
 
 
 def needed_for(names: Iterable[str], nodes: Iterable[_AnyNode]) -> list[_AnyNode]:

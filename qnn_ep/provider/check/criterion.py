@@ -6,7 +6,7 @@ docs/self-check.md has the evidence for the thresholds.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -122,21 +122,18 @@ class Output:
         return self.deviation(disturbed, is_defined & np.isfinite(disturbed), 0, least)
 
     @cached_property
-    def _small_channels(self) -> list[Array]:
-        """Masks of the elements in channels of like size. Any axis may be that of the channels."""
-        finite = np.nan_to_num(self._expected, nan=0, posinf=0, neginf=0).reshape(self._shape)
-        squares: Array = np.square(finite)
-        found: list[Array] = []
-        for axis, count in enumerate(self._shape):
-            if not 1 < count <= min(_MOST_CHANNELS, squares.size // _LEAST_IN_A_CHANNEL):
-                continue
-            powers = squares.mean(tuple(a for a in range(squares.ndim) if a != axis), keepdims=True)
-            with np.errstate(all="ignore"):
-                levels = np.floor(np.log(powers.mean() / powers) / np.log(_SMALLER**2))
-            levels = np.where(powers > 0, np.minimum(levels, _MOST_GROUPS), 0)
-            groups = (levels == level for level in np.unique(levels[levels >= 1]))
-            found += (np.broadcast_to(group, self._shape) for group in groups)
-        return found
+    def _small_channels(self) -> Sequence[Array]:
+        return small_channels(np.square(self._expected).reshape(self._shape))
+
+    def _is_small_by_chance(self, group: Array) -> bool:
+        """As channels are that are mostly zero, after a Relu."""
+        return bool(2 * np.count_nonzero(self._expected[group.reshape(-1)]) <= group.sum())
+
+    def worst_db(self, actual: Array, channels: Sequence[Array], least: float = 0) -> float:
+        """Of the whole, and of each mask of `channels`. A signal under `least` counts as that."""
+        groups = (x for x in channels if not self._is_small_by_chance(x))
+        parts = (self.deviation(actual, x, 1, self._least_channel) for x in groups)
+        return min(each.sqnr_db for each in (self.deviation(actual, least=least), *parts))
 
     def is_under(self, actual: Array, least_db: float) -> bool:
         """Whether any part of it has less, or that much less than is good for small channels."""
@@ -161,8 +158,7 @@ class Output:
         least = self._floor(in_half, counts, scale).sqnr_db - _BELOW_HALF_APART
         if unquantized is not None:
             least = min(least, self._floor(unquantized, counts, scale).sqnr_db - _BELOW_HALF_APART)
-        elif 2 * np.count_nonzero(self._expected[group.reshape(-1)]) > group.sum():
-            # Channels that are mostly zero are small by chance, as after a Relu.
+        elif not self._is_small_by_chance(group):
             least = max(least, _LEAST_APART)
         if found >= min(least, _GOOD_APART):
             return None
@@ -191,6 +187,22 @@ class Output:
         if _has_outliers(found) and is_beyond and found.peakiness > rounding.peakiness:
             return f"has {figures}, with a few elements off by up to {found.largest:.0%}"
         return None
+
+
+def small_channels(squares: Array, least_elements: int = _LEAST_IN_A_CHANNEL) -> list[Array]:
+    """Masks of the elements in channels of like size. Any axis may be that of the channels."""
+    squares = np.nan_to_num(squares, nan=0, posinf=0)
+    found: list[Array] = []
+    for axis, count in enumerate(squares.shape):
+        if not 1 < count <= min(_MOST_CHANNELS, squares.size // least_elements):
+            continue
+        powers = squares.mean(tuple(a for a in range(squares.ndim) if a != axis), keepdims=True)
+        with np.errstate(all="ignore"):
+            levels = np.floor(np.log(powers.mean() / powers) / np.log(_SMALLER**2))
+        levels = np.where(powers > 0, np.minimum(levels, _MOST_GROUPS), 0)
+        groups = (levels == level for level in np.unique(levels[levels >= 1]))
+        found += (np.broadcast_to(group, squares.shape) for group in groups)
+    return found
 
 
 def _has_outliers(found: Deviation) -> bool:

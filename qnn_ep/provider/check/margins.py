@@ -19,6 +19,7 @@ _ANY_INDEX = 2.0**31
 _LEAST_NORMAL = 2.0**-14  # Below this, half precision loses digits.
 _LEAST_DB = 25.0  # An error that is the same for a weaker signal must leave this much.
 _SHARE_OF_SPOT_CHECKS = 0.05  # Of the time that the graph itself takes.
+_RARER = 3  # Each spot check waits this many times as many runs as the last.
 _NEARLY = 0.999  # A tensor that has overflowed reads as its limit, or more.
 
 
@@ -85,7 +86,7 @@ class Margins:
                 if name in graph.producers
                 for readout in watches.readouts(graph, name)
             },
-            trust.runs * 2 if was_spot_check else trust.runs,
+            trust.runs * _RARER if was_spot_check else trust.runs,
             (seconds + self._reference.survey.seconds) / _SHARE_OF_SPOT_CHECKS,
             sum(reading.fingerprint for reading in readings.values()),
         )

@@ -16,14 +16,13 @@ from qnn_ep.compiler.unit import Unit
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 from qnn_ep.ir.source.builder import GraphBuilder
 from qnn_ep.ir.source.cpu import ORT_ERRORS, CpuGraph, RunFailed
-from qnn_ep.ir.source.kinds import MOVES
 from qnn_ep.ir.tensor import FLOAT32, Array
 from qnn_ep.provider.check import rounding
 from qnn_ep.provider.check.criterion import Floors, Output
 from qnn_ep.provider.check.indices import lookups
+from qnn_ep.provider.check.probabilities import probability_makers
 from qnn_ep.provider.check.survey import Survey, survey
 
-_SIGMOIDS, _SOFTMAXES = ("HardSigmoid", "Sigmoid"), ("Softmax",)
 # To these, a probability near zero matters at its own scale.
 _MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
 _MOST_FLIPPED = 0.02  # Of the integers in an output, near ties may change this share.
@@ -138,7 +137,7 @@ class Reference:
                 is_mask=want.dtype.kind == "f" and self.is_mask(name),
                 has_probabilities=bool(makers),
                 # All of a Softmax has a scale of its own, since it adds up to 1.
-                is_probability=bool(makers) and self.graph.producers[name].op not in _SOFTMAXES,
+                is_probability=bool(makers) and self.graph.producers[name].op != "Softmax",
                 terms=partial(_largest, self._survey),
             )
         return self._outputs[name]
@@ -148,18 +147,8 @@ class Reference:
         graph = self.graph
         if any(reader.op in _MAGNIFYING for reader in graph.whole.readers[name]):
             return []
-        passing = MOVES | {"Cast", "Concat", "DequantizeLinear", "QuantizeLinear", "ReduceMax"}
-        found, pending, seen = [], [name], {name}
-        while pending:
-            if (maker := graph.producers.get(pending.pop())) is None:
-                continue
-            if maker.op in (*_SIGMOIDS, *_SOFTMAXES):
-                found.append(maker)
-            elif maker.op in passing:
-                sources = set(maker.inputs if maker.op == "Concat" else maker.inputs[:1]) - seen
-                pending += sources
-                seen |= sources
-        return found if self.expected[name].dtype.kind == "f" else []
+        is_float = self.expected[name].dtype.kind == "f"
+        return probability_makers(name, graph.producers) if is_float else []
 
     @cached_property
     def _quantized(self) -> set[str]:

@@ -98,14 +98,14 @@ def _effects(
     names = (str(x.name) for x in original.model.graph.inputs)
     inputs = {name: floats[name] for name in names if name in floats}
     changed = (name for each in weights.values() for name in each)
-    sensitivity, effects = Sensitivity(original, rounded.values(), changed, [inputs]), {}
+    noise_from, effects = Sensitivity(original, rounded.values(), changed).on([inputs]), {}
     for number, (piece, name) in enumerate(rounded.items(), 1):
         progress.advance(f"layer {number} of {len(rounded)}")
         assert piece.grid
         limits, zero = np.iinfo(bench.exact[piece.tensor].dtype), piece.grid.zero_point.item()
         rounding = Rounding(piece.grid.scale.item(), limits.min - zero, limits.max - zero)
         constants = {x: read() for x, read in weights[piece].items()}
-        effects[piece] = db_of([sensitivity.noise({name: rounding, **constants})])
+        effects[piece] = db_of([noise_from({name: rounding, **constants})])
     return effects
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
@@ -130,6 +131,10 @@ def _add_switch(graph: onnx_ir.Graph, exact: onnx_ir.Value, dtype: DType, change
     graph.append(onnx_ir.node("If", [flag], branches, outputs=[chosen], name=f"{OURS}if/{name}"))
 
 
+# Takes the exact outputs, and gives a function that tells the SQNR of others.
+Comparer: TypeAlias = Callable[[Feed], Callable[[Feed], float]]
+
+
 class Sensitivity:
     """Measures how much rounding the float32 `tensors`, or replacing the `constants`, harms."""
 
@@ -138,17 +143,20 @@ class Sensitivity:
         graph: OnnxGraph,
         tensors: Iterable[str],
         constants: Iterable[str],
-        samples: Sequence[Feed],
+        against: Comparer = lambda exact: partial(worst_float_db, exact),
     ) -> None:
         self._model = Disturbed(graph, tensors, dict.fromkeys(constants, FLOAT32))
-        self._samples = [(feed, self._model.infer(feed)) for feed in samples]
+        self._against = against
 
-    def noise(self, changes: Changes) -> float:
-        """In the worst output, as the mean over the samples."""
-        cast = {
-            n: x if isinstance(x, Rounding) else np.asarray(x, FLOAT32) for n, x in changes.items()
-        }
-        found = (
-            worst_float_db(exact, self._model.infer(feed, cast)) for feed, exact in self._samples
-        )
-        return fmean(noise_of(max(each, _LEAST_DB)) for each in found)
+    def on(self, samples: Sequence[Feed]) -> Callable[[Changes], float]:
+        """Gives the noise of some changes in the worst output, as the mean over the samples."""
+        judged = [(feed, self._against(self._model.infer(feed))) for feed in samples]
+
+        def noise(changes: Changes) -> float:
+            arrays = {
+                n: np.asarray(x, FLOAT32) for n, x in changes.items() if type(x) is not Rounding
+            }
+            found = (db(self._model.infer(feed, {**changes, **arrays})) for feed, db in judged)
+            return fmean(noise_of(max(each, _LEAST_DB)) for each in found)
+
+        return noise

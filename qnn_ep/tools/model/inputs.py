@@ -59,12 +59,16 @@ def read_outline(model: Path | bytes) -> tuple[list[InputSpec], bool]:
 
     if isinstance(model, Path):
         check_readable(model, "model")
-    try:
-        proto = onnx.load_model_from_string(
-            model.read_bytes() if isinstance(model, Path) else model
+    content = model.read_bytes() if isinstance(model, Path) else model
+    name = f"'{model}'" if isinstance(model, Path) else "the model"
+    if content[4:8] == b"ORTM":
+        raise InputError(
+            f"{name} is in ONNX Runtime's .ort format, which cannot be edited; give the .onnx file "
+            "that it was made from"
         )
+    try:
+        proto = onnx.load_model_from_string(content)
     except Exception as error:  # Protobuf raises its own kinds.
-        name = f"'{model}'" if isinstance(model, Path) else "the model"
         raise InputError(f"{name} is not an ONNX model: {error}") from None
     constants = {tensor.name for tensor in proto.graph.initializer}
     specs = [

@@ -80,8 +80,11 @@ def _conversion(activation: Activation) -> float:
 
 
 class Chooser:
-    def __init__(self, network: Network, noises: Noises, chip: Chip) -> None:
-        self._network, self._noises, self._chip = network, noises, chip
+    def __init__(
+        self, network: Network, noises: Noises, chip: Chip, least_weight_bits: int
+    ) -> None:
+        self._network, self._noises = network, noises
+        self._chip, self._least_weight_bits = chip, least_weight_bits
         self._unquantizable = set(_unquantizable(network, noises))
 
     def plan(self, least_db: float, widths: Collection[int]) -> Precisions:
@@ -104,7 +107,8 @@ class Chooser:
 
         def best(layer: Layer, bits: int) -> Precision:
             has_wide = bits == 16 and self._chip.has_wide_weights
-            weights = [w for w in self._noises.weights.get(layer, ()) if w < 16 or has_wide]
+            allowed = range(self._least_weight_bits, 17 if has_wide else 16)
+            weights = [w for w in self._noises.weights.get(layer, ()) if w in allowed]
             options = [Precision(bits, each) for each in weights] or [Precision(bits)]
             return min(options, key=lambda precision: cost(layer, precision))
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir
 
 from qnn_ep.compiler.fusions.masks import CARRIERS
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode, array_of
-from qnn_ep.tools.model.inputs import Feed
+from qnn_ep.tools.model.samples import Samples
 from qnn_ep.tools.quantize.prepare import runs
 
 _MASKED = -1000.0  # From here down, a constant only says that a key does not count.
@@ -18,7 +18,7 @@ _PASSING = CARRIERS | {"Cast", "Mul"}
 _INDIFFERENT = ("Equal", "IsInf", "IsNaN", "Shape")
 
 
-def soften_masks(graph: OnnxGraph, samples: Sequence[Feed]) -> dict[str, float]:
+def soften_masks(graph: OnnxGraph, samples: Samples) -> dict[str, float]:
     """Changes the model. Returns a value that each tensor on a mask's way must be able to hold.
 
     The samples may have no masked key, and so their ranges do not show that.
@@ -39,6 +39,16 @@ def soften_masks(graph: OnnxGraph, samples: Sequence[Feed]) -> dict[str, float]:
         if first.op == "Mul":  # Its other factor is 1 for a masked key.
             held |= {name: 1.0 for name in first.reads if name != mask}
     return held
+
+
+def mask_inputs(graph: OnnxGraph) -> set[str]:
+    """The inputs that are only added to scores before a Softmax."""
+    readers = {str(x.name): graph.readers[str(x.name)] for x in graph.model.graph.inputs}
+    return {
+        name
+        for name, nodes in readers.items()
+        if nodes and all(node.op in CARRIERS and _way(graph, node) for node in nodes)
+    }
 
 
 def _soften(graph: OnnxGraph, name: str, node: OnnxNode, softened: float) -> None:

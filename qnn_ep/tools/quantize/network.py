@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
 import onnx_ir
 
-from qnn_ep.ir.source.kinds import PRODUCTS
+from qnn_ep.ir.source.kinds import MOVES, PRODUCTS
 from qnn_ep.ir.tensor import FLOAT32, Array
+from qnn_ep.tools.model.editing import OURS
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
 
 NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization")
@@ -68,16 +69,37 @@ class Activation:
         return list(dict.fromkeys(filter(None, touching)))
 
 
-class Network:
-    """`values` has every tensor of one run, for types and sizes."""
+def assembled(graph: OnnxGraph, outputs: Iterable[str]) -> set[str]:
+    """The results of the Concat nodes that put these outputs together.
 
-    def __init__(self, graph: OnnxGraph, values: Mapping[str, Array]) -> None:
+    In float, those let each part keep an encoding of its own, as scores need beside boxes.
+    """
+    found, pending = set[str](), list(outputs)
+    for node in filter(None, map(graph.producers.get, pending)):
+        if node.op == "Concat" and node.outputs[0] not in found:
+            found.add(node.outputs[0])
+            pending += node.reads
+        elif node.op in MOVES:
+            pending.append(node.reads[0])
+    return found
+
+
+class Network:
+    """`values` has every tensor of one run, for types and sizes.
+
+    The nodes that make the tensors in `apart` stay in float.
+    """
+
+    def __init__(
+        self, graph: OnnxGraph, values: Mapping[str, Array], apart: Collection[str] = ()
+    ) -> None:
         self._graph, self._values = graph, values
         self.layers: list[Layer] = []
         self._of: dict[str, Activation] = {}
         for node in graph.nodes:
             is_of_data = not graph.static.issuperset(node.outputs)
-            if node.op in _QUANTIZABLE and is_of_data and self._is_float(node.outputs[0]):
+            is_free = is_of_data and node.outputs[0] not in apart and OURS not in node.label
+            if node.op in _QUANTIZABLE and is_free and self._is_float(node.outputs[0]):
                 self._add(node)
         self.activations = [each for each in dict.fromkeys(self._of.values()) if each.layers]
         del self._values

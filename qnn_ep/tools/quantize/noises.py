@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from qnn_ep._util import progress
-from qnn_ep.tools.measure.sensitivity import Changes, Rounding, Sensitivity
+from qnn_ep.tools.measure.sensitivity import Changes, Comparer, Rounding, Sensitivity
 from qnn_ep.tools.model.graph import OnnxGraph
-from qnn_ep.tools.model.inputs import Feed
+from qnn_ep.tools.model.samples import Samples
 from qnn_ep.tools.quantize.network import Activation, Layer, Network
 from qnn_ep.tools.quantize.statistics import Channels, Range
 from qnn_ep.tools.quantize.weights import rounded
@@ -47,9 +47,10 @@ def measure_noises(
     network: Network,
     ranges: Mapping[Activation, Mapping[int, Range]],
     inputs: Mapping[Layer, Channels],
-    samples: Sequence[Feed],
+    samples: Samples,
+    against: Comparer,
 ) -> Noises:
-    """Measured at 8 bits. Other widths follow from the size of their steps."""
+    """Measured at 8 bits, on the hardest sample and a typical one. Other widths are derived."""
 
     def of_activation(activation: Activation, bits: int) -> Changes:
         return {activation.names[0]: Rounding.covering(*ranges[activation][bits], bits)}
@@ -92,17 +93,20 @@ def measure_noises(
 
     work = sum(x.multiplications + _ELEMENT_WORK * x.elements for x in network.layers) * len(probes)
     count = int(np.clip(_BUDGET // max(work, 1), 1, _MOST_SAMPLES))
-    sensitivity = Sensitivity(graph, (each.names[0] for each in ranges), changed, samples[:count])
-    _run(sensitivity, probes, together=int(work // _BUDGET) + 1)
+    sensitivity = Sensitivity(graph, (each.names[0] for each in ranges), changed, against)
+    coarse = {name: x for each in ranges for name, x in of_activation(each, 8).items()}
+    ranked = np.argsort([-sensitivity.on([feed])(coarse) for feed in samples])
+    telling = [*dict.fromkeys((ranked[0], ranked[len(ranked) // 2]))][:count]
+    _run(sensitivity.on([*samples.picked(telling)]), probes, together=int(work // _BUDGET) + 1)
     return noises
 
 
-def _run(sensitivity: Sensitivity, probes: Sequence[_Probe], together: int) -> None:
+def _run(noise_from: Callable[[Changes], float], probes: Sequence[_Probe], together: int) -> None:
     """In a large model, neighbours are tried `together`, and share the noise equally."""
 
     def noise(group: Sequence[_Probe], bits: int) -> float:
         changes = {name: x for probe in group for name, x in probe.change(bits).items()}
-        return sensitivity.noise(changes) / len(group)
+        return noise_from(changes) / len(group)
 
     for start in range(0, len(probes), together):
         progress.advance(f"tensor {start + 1} of {len(probes)}")

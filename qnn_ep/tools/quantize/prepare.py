@@ -38,21 +38,38 @@ def prepared(path: Path, scratch: Path) -> OnnxGraph:
     for weights in [x for x in folded.graph.inputs if x.is_initializer()]:
         folded.graph.inputs.remove(weights)
     model = as_proto(folded)
+    model.ir_version = max(model.ir_version, 10)  # Under 4, all weights would have to be inputs.
     if (opset := folded.opset_imports[""]) < _OPSET:
         try:
             model = version_converter.convert_version(model, _OPSET)
-        except RuntimeError as error:
+        except (RuntimeError, version_converter.ConvertError) as error:
             raise InputError(
                 f"cannot convert '{path}' from opset {opset} to {_OPSET}: {error}"
             ) from None
-    model.ir_version = max(model.ir_version, 10)
     converted = scratch / "folded" / "converted.onnx"
     converted.write_bytes(model.SerializeToString())
     # ONNX Runtime fuses into operators only if the opset has them.
-    graph = simplified(converted, {}, scratch / "fused")
+    return tidied(simplified(converted, {}, scratch / "fused"))
+
+
+def tidied(graph: OnnxGraph) -> OnnxGraph:
+    """Changes the model, so that each node has a name, and constants of its own."""
+    _split_residuals(graph.model.graph)
     _name_nodes(graph.model.graph)
     _unshare_constants(graph.model.graph)
     return OnnxGraph(graph.model, graph.folder)
+
+
+def _split_residuals(graph: onnx_ir.Graph) -> None:
+    """ONNX Runtime fuses any sum into a Gemm, but its quantizer takes that operand for a bias."""
+    for node in [x for x in graph if x.op_type == "Gemm" and len(x.inputs) == 3]:
+        addend, (total,) = node.inputs[2], node.outputs
+        if addend and not addend.is_initializer() and node.attributes.get_float("beta", 1) == 1:
+            result = onnx_ir.Value(name=total.name, type=total.type, shape=total.shape)
+            total.replace_all_uses_with(result, replace_graph_outputs=True)
+            total.name = f"{total.name}/product"
+            node.resize_inputs(2)
+            graph.insert_after(node, onnx_ir.node("Add", [total, addend], outputs=[result]))
 
 
 def _name_nodes(graph: onnx_ir.Graph) -> None:
@@ -67,10 +84,11 @@ def _unshare_constants(graph: onnx_ir.Graph) -> None:
     """Each reader may need its own precision."""
     for name, shared in list(graph.initializers.items()):
         uses = [use for use in shared.uses() if use.node.graph is graph]
-        for number, (node, place) in enumerate(
-            uses[1:] if shared.dtype == onnx_ir.DataType.FLOAT else ()
-        ):
-            copy = onnx_ir.Value(name=f"{name}#{number}", const_value=shared.const_value)
+        keeps = len(uses) == len(shared.uses())  # Or else a subgraph keeps the original.
+        is_float = shared.dtype == onnx_ir.DataType.FLOAT
+        for number, (node, place) in enumerate(uses[keeps:] if is_float else ()):
+            copy_name = f"{name}#{number}#{len(graph.initializers)}"
+            copy = onnx_ir.Value(name=copy_name, const_value=shared.const_value)
             graph.register_initializer(copy)
             node.replace_input_with(place, copy)
 

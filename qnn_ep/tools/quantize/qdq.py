@@ -17,6 +17,7 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.model.editing import forget_shapes, self_contained, with_constants
 from qnn_ep.tools.model.graph import OnnxGraph
+from qnn_ep.tools.quantize.branches import sunk
 from qnn_ep.tools.quantize.choice import FLOAT, Precisions
 from qnn_ep.tools.quantize.network import NORMS, Activation, Layer, Network
 from qnn_ep.tools.quantize.statistics import Channels, Range
@@ -33,6 +34,7 @@ class QdqWriter:
     network: Network
     ranges: Mapping[Activation, Mapping[int, Range]]
     inputs: Mapping[Layer, Channels]
+    branches: Mapping[str, str]  # See `Hoisted`.
 
     def write(self, plan: Precisions, path: Path) -> list[Path]:
         """Returns the model's files. Weights past 2 GB go into one of their own."""
@@ -66,6 +68,7 @@ class QdqWriter:
         quantized.quantize_model()
         quantized.model.topological_sort()
         model = quantized.model.model
+        model = sunk(model, self.branches) if self.branches else model
         if sum(len(x.raw_data) for x in model.graph.initializer) <= _MOST_INLINE_BYTES:
             path.write_bytes(model.SerializeToString())
             return [path]

@@ -6,7 +6,7 @@ import itertools
 import math
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from qnn_ep._util import progress
@@ -22,17 +22,18 @@ from qnn_ep.options import Options
 from qnn_ep.tools.measure.subject import Subject
 from qnn_ep.tools.model.editing import with_constants
 from qnn_ep.tools.model.files import FilePath, files_read, output_file
-from qnn_ep.tools.model.graph import OnnxGraph
-from qnn_ep.tools.model.inputs import Feed, read_outline
+from qnn_ep.tools.model.inputs import read_outline
 from qnn_ep.tools.model.samples import SampleSource, read_samples, sample_files
+from qnn_ep.tools.quantize.branches import Hoisted, hoisted, with_inner_layers, without_choices
 from qnn_ep.tools.quantize.choice import Chooser, Precisions, uniform
 from qnn_ep.tools.quantize.judge import Judge, Score
-from qnn_ep.tools.quantize.masks import soften_masks
-from qnn_ep.tools.quantize.network import Network
+from qnn_ep.tools.quantize.masks import mask_inputs, soften_masks
+from qnn_ep.tools.quantize.network import Network, assembled
 from qnn_ep.tools.quantize.noises import measure_noises
 from qnn_ep.tools.quantize.prepare import prepared, require_float32, runs
 from qnn_ep.tools.quantize.qdq import QdqWriter
 from qnn_ep.tools.quantize.result import Quantization, describe, write_report
+from qnn_ep.tools.quantize.roles import assign_roles
 from qnn_ep.tools.quantize.search import Candidate, RecipeSearch
 from qnn_ep.tools.quantize.statistics import activation_ranges, input_channels
 from qnn_ep.tools.quantize.weights import smoothed
@@ -88,44 +89,42 @@ def quantize_file(
         raise InputError(f"the model and the report cannot both be '{target}'")
     data = target.with_name(f"{target.name}.data")
     refuse_overwriting([*written, data], lambda: [*files_read(model), *sample_files(inputs)])
-    samples = read_samples(inputs, specs)
     for path in written:
         check_writable(path)
 
     with scratch_folder() as scratch:
         numbers = itertools.count()
+        with progress.step("Reading the samples"):
+            given = read_samples(inputs, specs, scratch)
+            roles = assign_roles(given, mask_inputs(subject.graph))
         with progress.step("Preparing the model"):
             graph = prepared(subject.source, scratch)
-            expected = [
-                {name: values[name] for name in subject.graph.outputs if name in values}
-                for values in runs(subject.graph, (), samples.held_out)
-            ]
-            judge = Judge(chip, samples.held_out, expected, score, subject.options)
-            if score:  # A mistake in it shows now, and not after minutes.
-                float(score(expected[0], expected[0]))
-        with progress.step(f"Calibrating on {count(len(samples.calibration), 'sample')}"):
-            writer = _calibrated(graph, samples.calibration)
+            found = hoisted(graph, roles.samples.picked(roles.calibration))
+            flat = without_choices(found)
+            judge = Judge(chip, subject.options, subject.source, flat, roles, score)
+        with progress.step(f"Calibrating on {count(len(found.samples), 'sample')}"):
+            writer = _calibrated(found, assembled(flat, judge.criterion.mixed))
         with progress.step("Measuring each tensor's sensitivity"):
             noises = measure_noises(
-                writer.graph, writer.network, writer.ranges, writer.inputs, samples.calibration
-            )
+                writer.graph, writer.network, writer.ranges, writer.inputs, found.samples,
+                judge.criterion.against,
+            )  # fmt: skip
 
         def write(plan: Precisions) -> Sequence[Path]:
             (own := scratch / str(next(numbers))).mkdir()
             return writer.write(plan, own / target.name)
 
-        search = RecipeSearch(judge, floor, write)
-        with progress.step(f"Judging on {count(len(samples.held_out), 'other sample')}"):
+        search, is_cautious = RecipeSearch(judge, floor, write), judge.has_few_numbers
+        with progress.step(f"Judging on {count(len(roles.samples), 'sample')}"):
             original = Candidate(
                 "float", [x for x in dict.fromkeys(files_read(model)) if x.is_file()]
             )
-            search.run_on_backend(search.add(original))
-            for bits in (8, 16):
-                search.run_on_backend(
-                    search.propose(f"a{bits}w8", uniform(writer.network, noises, bits))
-                )
-            search.refine(Chooser(writer.network, noises, chip), noises)
-        result = describe(subject.name, search, noises, samples, target, page)
+            search.try_out(search.add(original))
+            judge.find_hardest(write(uniform(writer.network, noises, 8))[0])
+            for bits in (16,) if is_cautious else (8, 16):
+                search.try_out(search.propose(f"a{bits}w8", uniform(writer.network, noises, bits)))
+            search.refine(Chooser(writer.network, noises, chip, 8 if is_cautious else 4), noises)
+        result = describe(subject.name, search, noises, found, target, page)
         if result.chosen:
             best = next(each for each in search.candidates if each.name == result.chosen.name)
             for file in reversed(best.files):  # The model last, so that it names no missing file.
@@ -145,12 +144,18 @@ def _chip(given: Options) -> chips.Chip:
     return chips.chip(target_of(library, given).soc)
 
 
-def _calibrated(graph: OnnxGraph, samples: Sequence[Feed]) -> QdqWriter:
+def _calibrated(found: Hoisted, apart: Collection[str]) -> QdqWriter:
+    graph, samples, branches = found
     held = soften_masks(graph, samples)
-    network = Network(graph, next(runs(graph, list(graph.producers), samples)))
+    network = Network(graph, next(runs(graph, list(graph.producers), samples)), apart)
     if not network.layers:
-        raise InputError("the model has no float32 layer that could be quantized")
+        places = (
+            f"; the subgraphs of {x.op} '{x.label}' stay in float" for x in with_inner_layers(graph)
+        )
+        raise InputError(
+            f"the model has no float32 layer that could be quantized{next(places, '')}"
+        )
     changes = smoothed(graph, network, input_channels(graph, network, samples))
     graph = with_constants(graph, changes, "smoothed")
     ranges = activation_ranges(graph, network, samples, held)
-    return QdqWriter(graph, network, ranges, input_channels(graph, network, samples))
+    return QdqWriter(graph, network, ranges, input_channels(graph, network, samples), branches)

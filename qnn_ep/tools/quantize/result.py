@@ -11,12 +11,16 @@ from pathlib import Path
 from qnn_ep._util.text import count
 from qnn_ep.ir import chips
 from qnn_ep.tools.measure.accuracy import db_of
-from qnn_ep.tools.model.samples import Samples
+from qnn_ep.tools.model.samples import MOST_STREAMED
+from qnn_ep.tools.quantize.branches import Hoisted, with_inner_layers
 from qnn_ep.tools.quantize.choice import Precisions
+from qnn_ep.tools.quantize.judge import Judge, Judgement
 from qnn_ep.tools.quantize.network import Layer
 from qnn_ep.tools.quantize.noises import Noises
+from qnn_ep.tools.quantize.roles import Roles
 from qnn_ep.tools.quantize.search import Candidate, RecipeSearch
-from qnn_ep.tools.results import Result, table, write_page
+from qnn_ep.tools.quantize.views import Agreement
+from qnn_ep.tools.results import Result, quoted, table, write_page
 
 _BASELINES = ("float", "a8w8", "a16w8")
 
@@ -24,7 +28,7 @@ _BASELINES = ("float", "a8w8", "a16w8")
 @dataclass(frozen=True, slots=True)
 class Recipe:
     name: str
-    score: float | None  # On the backend. None if it was not run, as a faster one was at hand.
+    score: float | None  # None if it was not run, as a faster one was at hand.
     cycles: int | None
     uncosted_ops: int | None
     cpu_nodes: int | None
@@ -49,6 +53,14 @@ class QuantizedLayer:
         return f"a{self.activation_bits}" + (f"w{self.weight_bits}" if self.weight_bits else "")
 
 
+@dataclass(frozen=True, slots=True)
+class SampleScore:
+    name: str
+    role: str  # calibration, held out or screened.
+    on_cpu: float | None
+    on_backend: float | None
+
+
 @dataclass(frozen=True, repr=False)
 class Quantization(Result):
     """A score is an SQNR in dB, unless a function was given. See docs/quantization.md."""
@@ -66,12 +78,33 @@ class Quantization(Result):
     recipes: tuple[Recipe, ...]
     layers: tuple[QuantizedLayer, ...]  # Of the chosen recipe, or else of the most accurate.
     files: tuple[str, ...]
+    # These two are of the same recipe as `layers`.
+    samples: tuple[SampleScore, ...]
+    agreements: tuple[Agreement, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def usage(self) -> str:
+        """How many samples were used for what."""
+        screened = sum(each.on_cpu is not None for each in self.samples)
+        judged = sum(each.on_backend is not None for each in self.samples)
+        worst = f"{self.held_out_samples} held out and the {judged - self.held_out_samples} worst"
+        return (
+            f"Of {count(len(self.samples), 'sample')}, {self.calibration_samples:,} calibrated it, "
+            f"{screened:,} were screened on the CPU, and {worst if judged else 'none'} ran on the "
+            "backend."
+        )
+
+    @property
+    def worst_sample(self) -> tuple[str, float] | None:
+        pairs = (
+            (x.name, y) for x in self.samples for y in (x.on_cpu, x.on_backend) if y is not None
+        )
+        return min(pairs, key=lambda pair: pair[1], default=None)
 
     def _lines(self, everything: bool) -> Iterator[str]:
-        yield (
-            f"{self.model} on {self.soc}: calibrated on {count(self.calibration_samples, 'sample')}"
-            f", judged on {count(self.held_out_samples, 'other')}"
-        )
+        yield f"{self.model} on {self.soc}"
+        yield self.usage
         shown = [each for each in self.recipes if each.score is not None or each.failure]
         headers = self.measure, "Cycles", "Of float", "MB", "Recipe"
         yield from table(headers, map(self.cells, shown), 4)
@@ -80,6 +113,10 @@ class Quantization(Result):
         if self.ok:
             kinds = Counter(layer.precision for layer in self.layers).most_common()
             yield f"Layers: {', '.join(f'{number} {kind}' for kind, number in kinds)}"
+        if worst := self.worst_sample:
+            yield f"The worst is {worst[0]}, at {worst[1]:.3g}."
+        yield from (f"'{each.output}': {each.text}" for each in self.agreements)
+        yield from self.notes
         yield self.verdict
         yield from (f"Wrote {file}" for file in self.files)
 
@@ -101,7 +138,7 @@ class Quantization(Result):
 
 
 def describe(
-    model: str, search: RecipeSearch, noises: Noises, samples: Samples, out: Path, page: Path | None
+    model: str, search: RecipeSearch, noises: Noises, found: Hoisted, out: Path, page: Path | None
 ) -> Quantization:
     judge, best, original = search.judge, search.best(), search.candidates[0]
     unit = "" if judge.score else " dB"
@@ -116,6 +153,7 @@ def describe(
         verdict = f"Float is faster than any form tried that reaches {search.floor:g}{unit}."
     else:
         verdict = f"{best.name} has {best.score:.3g}{unit}; the floor is {search.floor:g}."
+    judgement = (best or closest).judgement or Judgement()
     files = [out.with_name(file.name) for file in best.files] if best else []
     return Quantization(
         best is not None,
@@ -125,13 +163,43 @@ def describe(
         chips.with_estimates(judge.chip).name,
         "Score" if judge.score else "SQNR dB",
         search.floor,
-        len(samples.calibration),
-        len(samples.held_out),
+        len(found.samples),
+        len(judge.roles.held_out),
         _recipe(best) if best else None,
         tuple(map(_recipe, search.candidates)),
         tuple(_layers((best or closest).plan or {}, noises)),
         tuple(map(str, (*files, *filter(None, [page])))),
+        tuple(_samples(judge.roles, found, judgement)),
+        tuple(judgement.agreements),
+        tuple(_notes(judge, found)),
     )
+
+
+def _samples(roles: Roles, found: Hoisted, judgement: Judgement) -> Iterator[SampleScore]:
+    calibrated = {sample.label for sample in found.samples.each}
+    for number, (label, _) in enumerate(roles.samples.each):
+        role = "calibration" if label in calibrated else "screened"
+        marks = judgement.on_cpu.get(number), judgement.on_backend.get(number)
+        scores = (mark.score if mark else None for mark in marks)
+        yield SampleScore(label, "held out" if number in roles.held_out else role, *scores)
+
+
+def _notes(judge: Judge, found: Hoisted) -> Iterator[str]:
+    if judge.roles.samples.is_cut:
+        yield f"Only the iterator's first {MOST_STREAMED:,} samples were read; a list has no limit."
+    if judge.has_few_numbers:
+        yield (
+            f"The outputs are only {count(judge.numbers, 'number')} in all, too few to justify "
+            "8-bit activations or 4-bit weights. So only safer forms were tried; more samples may "
+            "find a faster one."
+        )
+    if judge.state:
+        yield f"Screening fed the model its own state, in {quoted(list(judge.state))}."
+    for node in with_inner_layers(found.graph):
+        if node.label in found.branches:
+            yield f"Of If '{node.label}', the branch that fewer samples take stays in float."
+        else:
+            yield f"The layers inside {node.op} '{node.label}' stay in float."
 
 
 def _recipe(candidate: Candidate) -> Recipe:
@@ -156,6 +224,8 @@ def _layers(plan: Precisions, noises: Noises) -> Iterator[QuantizedLayer]:
 def write_report(result: Quantization, path: Path) -> None:
     points = [x for x in result.recipes if x.cycles and x.score is not None]
     scores = [x.score for x in points if x.score is not None and math.isfinite(x.score)]
+    marks = (y for x in result.samples for y in (x.on_cpu, x.on_backend))
+    scores += (mark for mark in marks if mark is not None and math.isfinite(mark))
     low, high = min(result.floor, *scores, 0), max(result.floor, *scores, 0)
     write_page(
         path,

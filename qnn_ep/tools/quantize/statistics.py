@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from qnn_ep._util import progress
 from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.model.graph import OnnxGraph
-from qnn_ep.tools.model.inputs import Feed
+from qnn_ep.tools.model.samples import Samples
 from qnn_ep.tools.quantize.network import Activation, Layer, Network
 from qnn_ep.tools.quantize.prepare import runs
 
@@ -37,9 +37,7 @@ class Channels(NamedTuple):
     mean_square: Array
 
 
-def input_channels(
-    graph: OnnxGraph, network: Network, samples: Sequence[Feed]
-) -> dict[Layer, Channels]:
+def input_channels(graph: OnnxGraph, network: Network, samples: Samples) -> dict[Layer, Channels]:
     axes = {
         layer: layer.weights.input_axis
         for layer in network.layers
@@ -57,7 +55,7 @@ def input_channels(
 
 
 def activation_ranges(
-    graph: OnnxGraph, network: Network, samples: Sequence[Feed], held: Mapping[str, float]
+    graph: OnnxGraph, network: Network, samples: Samples, held: Mapping[str, float]
 ) -> dict[Activation, dict[int, Range]]:
     """By bits. `held` has values that a tensor must be able to hold.
 

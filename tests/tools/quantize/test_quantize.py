@@ -3,14 +3,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from support import Model, command, normal, open_session, qualcomm_session, reference, single
 
 import qnn_ep
 from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.tools.measure.cycles import Cost
-from qnn_ep.tools.model.samples import read_samples
 from qnn_ep.tools.quantize import quantize as quantizer
+from qnn_ep.tools.quantize.judge import Judgement
 from qnn_ep.tools.quantize.search import Candidate, RecipeSearch
 
 HOSTILE = "<b>&stem"
@@ -67,7 +68,8 @@ def test_it_is_faster_and_keeps_the_floor_on_all_three_providers(done):
 
 def test_the_report_has_the_plot_and_names_as_text(done):
     page = (done[0] / "page.html").read_text(encoding="utf-8")
-    assert "<svg" in page
+    assert page.count("<svg") == 2
+    assert all(f"<title>sample {number}: " in page for number in range(4))
     assert "&lt;b&gt;&amp;stem" in page
     assert HOSTILE not in page
 
@@ -79,6 +81,8 @@ def test_the_command_gives_the_same_file_from_external_data(done, tmp_path):
     finished = command("quantize", source, "--inputs", folder, "--out", tmp_path / "q.onnx")
     assert finished.returncode == 0, finished.stderr
     assert "(chosen" in finished.stdout
+    assert "Of 4 samples, 3 calibrated it, 4 were screened on the CPU" in finished.stdout
+    assert "qnn_ep.progress" not in finished.stderr
     assert (tmp_path / "q.onnx").read_bytes() == (done[0] / "q.onnx").read_bytes()
 
 
@@ -114,15 +118,16 @@ def test_where_float_is_faster_nothing_is_written(tmp_path):
 
 def test_a_form_without_the_margin_goes_before_one_that_is_slower_than_float():
     def candidate(name, cycles, score, plan):
-        return Candidate(name, [], plan, Cost(cycles, 0, 0), score)
+        return Candidate(name, [], plan, Cost(cycles, 0, 0), Judgement(score))
 
     original = candidate("float", 100, 50.0, None)
     ample, close = candidate("ample", 105, 33.0, {}), candidate("close", 89, 25.3, {})
-    search = RecipeSearch(SimpleNamespace(score=None), 25.0, None, [original, ample, close])
+    judge = SimpleNamespace(score=None, has_few_numbers=False)
+    search = RecipeSearch(judge, 25.0, None, [original, ample, close])
     assert (search.best(), search.best(original)) == (ample, close)
 
 
-def test_a_score_of_the_users_sees_only_held_out_samples(tmp_path):
+def test_a_score_of_the_users_sees_every_sample(tmp_path):
     m, seen = cnn(), set()
 
     def agreement(expected, actual):
@@ -133,15 +138,7 @@ def test_a_score_of_the_users_sees_only_held_out_samples(tmp_path):
     source, out = m.save(tmp_path / "m.onnx"), tmp_path / "q.onnx"
     result = qnn_ep.quantize(source, iter(samples(m)), out, score=agreement, min_score=0.9)
     assert 0.9 <= result.chosen.score <= 1
-    assert len(seen) == 1
-
-
-def test_a_repeated_sample_is_not_both_calibrated_on_and_held_out():
-    m = single("Relu", normal(4))
-    specs = qnn_ep.tools.model.inputs.input_specs(cpu_session(m.bytes()))
-    found = read_samples(samples(m, 3) * 3, specs)
-    assert len({feed["x0"].tobytes() for part in found for feed in part}) == 3
-    assert tuple(map(len, found)) == (2, 1)
+    assert len(seen) == 4
 
 
 def test_a_mask_that_no_sample_uses_still_masks(tmp_path):
@@ -169,12 +166,24 @@ def test_an_input_that_is_zero_in_every_sample_keeps_its_effect(tmp_path):
     assert sqnr(reference(m)[0], cpu_session(tmp_path / "q.onnx").run(None, m.feed)[0]) > 25
 
 
+def ort_file(folder):
+    settings = ort.SessionOptions()
+    settings.optimized_model_filepath = str(folder / "m.ort")
+    ort.InferenceSession(single("Relu", normal(4)).bytes(), settings, ["CPUExecutionProvider"])
+    return folder / "m.ort"
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda folder: {"inputs": samples(cnn(), 1) * 3}, "at least 2 different samples"),
         (lambda folder: {"inputs": [{"x0": normal(3)}] * 2}, "sample 0: .*x0"),
         (lambda folder: {"inputs": [{"x0": np.nan * cnn().feed["x0"]}]}, "has NaN"),
+        (
+            lambda folder: {"inputs": [*samples(cnn()), {"x0": np.inf * cnn().feed["x0"]}]},
+            "sample 4: input 'x0' has infinity",
+        ),
+        (lambda folder: {"model": ort_file(folder)}, r"is in ONNX Runtime's \.ort format"),
         (lambda folder: {"inputs": folder / "none"}, "does not exist"),
         (lambda folder: {"out": folder / "m.onnx"}, r"m\.onnx"),
         (lambda folder: {"out": folder / "m.onnx" / "q.onnx"}, "cannot write"),
