@@ -216,5 +216,7 @@ def _is_doubtful(found: Deviation) -> bool:
 def _is_dust(want: Array, got: Array, terms: Callable[[], float]) -> bool:
     """Whether both are only what rounding leaves of zero. An underflow gives less, not more."""
     expected, actual = np.abs(want).max(), np.abs(got).max()
-    is_small = expected <= _FLOAT32_DUST and 8 * expected < actual <= _HALF_DUST
-    return bool(is_small and expected <= _FLOAT32_DUST * terms())
+    if not (expected <= _FLOAT32_DUST and 8 * expected < actual <= _HALF_DUST):
+        return False
+    size = terms() or 1  # Small terms leave less.
+    return bool(expected <= _FLOAT32_DUST * size and actual <= _HALF_DUST * size)

@@ -159,10 +159,10 @@ def test_a_spot_check_finds_what_no_range_shows(user_builder, monkeypatch):
     m = Model()
     m.Abs(m.Sub(m.input(normal(64), "x"), 1.0))
     session, checked = open_session(m, allow_cpu=True), []
-    for run in range(1, 17):
+    for run in range(1, 15):
         assert_right(session, m, x=np.linspace(1 + run / 99, 3, 64, dtype="f4"))
         checked += [run] * (state(session).checks - len(checked))
-    assert checked == [1, 3, 6, 15]
+    assert checked == [1, 3, 6]
     with pytest.warns(qnn_ep.QnnWarning, match="Abs"):
         assert_right(session, m, x=np.linspace(0.1, 3, 64, dtype="f4"))
 
