@@ -25,7 +25,7 @@ SHUFFLED_SAMPLES = 6
 HEADERS = (
     "Model",
     "Recipe",
-    "Held-out dB",
+    "Worst sample dB",
     "Unseen dB",
     "On Qualcomm's",
     "Cycles of float",
