@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     )
     from qnn_ep.saver.recording import get_recorder_path, record
     from qnn_ep.tools.deploy.compile import compile_model
-    from qnn_ep.tools.deploy.writing import Compiled
+    from qnn_ep.tools.deploy.records import Compiled
     from qnn_ep.tools.diagnose.compare import Comparison, compare
     from qnn_ep.tools.diagnose.explain import Explanation, explain
     from qnn_ep.tools.diagnose.profile import Profile, profile

@@ -24,22 +24,27 @@ def _dimension(text: str) -> tuple[str, int]:
     return name, int(size)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds `model` and `inputs`, and `option` and `dim`, which are lists of pairs."""
+def add_model_arguments(parser: argparse.ArgumentParser, *, takes_several: bool = False) -> None:
+    """Adds `model` and `inputs`, and `option` and `dim`, which are lists of pairs.
+
+    With `takes_several`, the inputs may be many, and a size is text, which may be a range.
+    """
+    folder = "a folder of them" if takes_several else "an ONNX test-data folder"
+    size = "the size, or a range such as 1..128," if takes_several else "the size"
     parser.add_argument("model", type=user_path, metavar="MODEL", help="an ONNX file")
     parser.add_argument(
         "--inputs",
         type=user_path,
         metavar="X.npz",
-        help="a .npz, a .npy or an ONNX test-data folder (default: seeded random inputs)",
+        help=f"a .npz, a .npy or {folder} (default: seeded random inputs)",
     )
     parser.add_argument(
         "--dim",
-        type=_dimension,
+        type=_pair if takes_several else _dimension,
         action="append",
         default=[],
         metavar="NAME=SIZE",
-        help="the size of a symbolic dimension; may be repeated",
+        help=f"{size} of a symbolic dimension; may be repeated",
     )
     add_option_argument(parser)
 

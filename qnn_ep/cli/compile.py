@@ -13,12 +13,13 @@ from qnn_ep.cli.output import Output
 from qnn_ep.ir.chips import chip
 from qnn_ep.options import parse_options
 from qnn_ep.tools.deploy.compile import compile_model
+from qnn_ep.tools.deploy.records import Compiled
 from qnn_ep.tools.deploy.tuning import Tuning
-from qnn_ep.tools.deploy.writing import Compiled
+from qnn_ep.tools.results import decibels
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_model_arguments(parser, takes_several=True)
     parser.add_argument(
         "--soc",
         action="append",
@@ -29,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shapes",
         metavar="SETS",
-        help="several sets of sizes, as in 'tokens=32;tokens=128', for one file each",
+        help="several sets of sizes, as in 'tokens=1..32;tokens=33..128', for a file each",
     )
     parser.add_argument(
         "--bound",
@@ -78,6 +79,8 @@ def run(args: argparse.Namespace, out: Output) -> int:
         _print(result, out)
         left_out = ("others",) if result.tuning else ("others", "tuning")
         entries.append({key: x for key, x in asdict(result).items() if key not in left_out})
+    for manifest in dict.fromkeys(filter(None, (x.manifest for x in (first, *first.others)))):
+        out.line(f"{manifest}: the manifest, from which an app picks a file")
     out.result({"ok": True, "compiled": entries})
     return 0
 
@@ -111,9 +114,21 @@ def _print(result: Compiled, out: Output) -> None:
         f"{count(result.partitions, 'partition')} for {chip(result.soc_model).name}, "
         f"{len(result.cpu_nodes)} on the CPU provider"
     )
+    if result.sizes:
+        out.line(f"  takes {', '.join(f'{name}={size}' for name, size in result.sizes.items())}")
     repairs = f", after {count(len(result.repairs), 'repair')}" if result.repairs else ""
-    out.line(f"  right on {result.checked_on}{repairs}" if result.checked_on else "  not checked")
+    many = f" ({result.samples:,} samples)" if result.samples > 1 else ""
+    checked = f"right on {result.checked_on}{many}{repairs}"
+    out.line(f"  {checked if result.checked_on else 'not checked'}")
+    if result.stock_sqnr_db is not None:
+        out.line(
+            f"  on Qualcomm's provider: {decibels(result.stock_sqnr_db, ' dB')} against the CPU"
+        )
+    if result.guarded:
+        out.line(f"  a run fails if one of these overflows: {', '.join(result.guarded)}")
+    for note in result.notes:
+        out.line(f"  {note}")
     for file in result.files[1:]:
         out.line(f"  keep {file.name} beside it")
     sizes = (f"{file.name} {file.stat().st_size / 1e6:,.2f} MB" for file in result.files)
-    out.line(f"  sizes: {', '.join(sizes)}")
+    out.line(f"  files: {', '.join(sizes)}")

@@ -33,6 +33,7 @@ class Planning:
         self.connection, self._config = connection, config
         self._backend, self.options = connection.backend, connection.backend.options
         self.allows_cpu, self._user_builders = config.allows_cpu, user_builders()
+        self.writes_context = config.writes_context
         self._failed: dict[tuple[str, ...], str] = {}
 
     def plan(self, graph: SourceGraph) -> Plan:

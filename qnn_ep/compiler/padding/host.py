@@ -8,13 +8,23 @@ from math import prod
 
 import numpy as np
 
-from qnn_ep.compiler.padding.layouts import Bucket, Joined, Layout, Layouts, Merged, Scaled, Symbol
+from qnn_ep.compiler.padding.layouts import (
+    Bucket,
+    Joined,
+    Layout,
+    Layouts,
+    Merged,
+    Scaled,
+    Symbol,
+    size_at,
+)
 from qnn_ep.compiler.padding.symbols import InputAxis
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value
 from qnn_ep.ir.source.builder import GraphBuilder, Operand
 
 HOST_NODES = "qnn_ep/host"  # Starts the names of these nodes, and of their values.
 UNMET = "these sizes need a graph of their own"  # In the error, if a requirement fails.
+OUT_OF_RANGE = "must be from"  # In the error, if a size is beyond its bucket.
 INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _SHORT_CONSTANT = 16
 
@@ -39,7 +49,7 @@ class HostGraph(GraphBuilder):
         """It depends on its check, so that a size out of range is named before anything fails."""
         size = self.Gather(self.Shape(where.name), [where.axis])
         fits = self.And(self.Greater(size, least - 1), self.Less(size, most + 1))
-        limits = f"the size of '{where.name}' must be from {least} to {most}"
+        limits = f"axis {where.axis} of '{where.name}' {OUT_OF_RANGE} {least} to {most}"
         return self.Add(size, self._zero_if(fits, limits))
 
     # The source's nodes. Each layer of a model repeats the same arithmetic; here it is done once.
@@ -138,8 +148,17 @@ class HostGraph(GraphBuilder):
         """The padding repeats true elements, so whatever is computed from it is as harmless."""
         for axis, layout in enumerate(layouts):
             if self._bucket.is_padded(layout):
-                x = self.Gather(x, self.sources(layout), axis=axis)
+                sources = self.sources(layout)
+                if not size_at(layout, self._bucket.least):  # There may be nothing to repeat.
+                    x = self._with_zeros_after(x, axis, len(layouts))
+                    sources = self.Where(self.Less(sources, 0), 0, sources)
+                x = self.Gather(x, sources, axis=axis)
         return x
+
+    def _with_zeros_after(self, x: str, axis: int, rank: int) -> str:
+        shape = self.Where(np.arange(rank) == axis, 1, self.Shape(x))
+        zeros = self.Expand(np.zeros((), self.values[x].dtype), shape)
+        return self.Concat(x, zeros, axis=axis)
 
     def cut(self, x: str, layouts: Layouts) -> str:
         for axis, layout in enumerate(layouts):
@@ -194,3 +213,11 @@ class HostGraph(GraphBuilder):
         if len(self.nodes) > count:
             self.nodes[-1].name += f": {message}"
         return zero
+
+
+def after_checks(builder: GraphBuilder, x: str, checks: Iterable[str]) -> str:
+    """The checks add 0 to its shape, so that no optimizer takes them for unused."""
+    sizes = builder.Shape(x)
+    for check in checks:
+        sizes = builder.Add(sizes, check)
+    return builder.Reshape(x, sizes)

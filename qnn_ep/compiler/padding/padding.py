@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from qnn_ep.compiler.padding.host import HOST_NODES
+from qnn_ep.compiler.padding.host import HOST_NODES, after_checks
 from qnn_ep.ir.source import SourceGraph, SourceNode, Value, array_value
 from qnn_ep.ir.source.builder import GraphBuilder
 from qnn_ep.ir.source.cpu import CpuGraph
@@ -52,15 +52,10 @@ class Padding:
         for name in inner.inputs:  # The Reshape tells ONNX Runtime the fixed shape.
             fed, shape = self.host_names[name], inner.values[name].static_shape or ()
             names[name] = builder.Reshape(taken.get(fed, fed), list(shape))
-        for number, node in enumerate(inner.nodes):  # In a file, no two nodes may have one name.
-            builder.nodes.append(replace(_renamed(node, names), name=f"{node.name}#{number}"))
+        builder.nodes += (_renamed(node, names) for node in inner.nodes)
         builder.nodes += (_renamed(node, taken) for node in self.after.nodes)
         for name, value in self.outputs.items():
-            # The checks add 0 to its shape, so that no optimizer takes them for unused.
-            sizes = builder.Shape(made := taken.get(value, value))
-            for check in self.checks:
-                sizes = builder.Add(sizes, check)
-            y = builder.Reshape(made, sizes)
+            y = after_checks(builder, taken.get(value, value), self.checks)
             builder.nodes.append(SourceNode("Identity", (y,), (name,), name=builder.new_name()))
         return replace(source, nodes=builder.nodes, values=builder.values)
 

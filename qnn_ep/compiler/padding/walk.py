@@ -29,7 +29,7 @@ class Unpaddable(Unsupported):
 
     def __init__(self, node: SourceNode, cause: Unsupported) -> None:
         super().__init__(f"{node.op} '{node.label}': {cause}")
-        self.node = node
+        self.node, self.cause = node, cause
 
 
 def pad_graph(

@@ -278,7 +278,12 @@ class Checked:
         self, check: SelfCheck, trial: Trial, readings: Mapping[Probe, Reading], seconds: float
     ) -> Trial:
         """After a run that has passed. Gives that run, or the same one with more watches."""
-        if self._mode == "auto":
+        if self._planning.writes_context:
+            from qnn_ep.provider.check.margins import Margins
+
+            known = self.findings.limits
+            known |= Margins(check.trials, trial, self._repair or Repair(""), known).overflow_limits
+        elif self._mode == "auto":
             from qnn_ep.provider.check.margins import Margins
 
             repair, earlier = self._repair or Repair(""), self.trust

@@ -20,6 +20,8 @@ class Findings:
     def __init__(self, model: SourceGraph, partition: Partition) -> None:
         self.model, self.partition = model, partition.without_variants()
         self.checks = 0
+        # For a file that is being compiled: the least and the most of the tensors to watch.
+        self.limits: dict[str, tuple[float, float]] = {}
         self.repairs: list[Repair] = []  # Those that this session has warned of.
         self._lock, self._has_warned_unchecked = threading.Lock(), False
         self._is_provisional = False

@@ -45,6 +45,8 @@ class Margins:
             limit = (limit_of(graph.values[name]) or math.inf) * _NEARLY
             limit = found.largest(name) / _NEARLY if name in beyond else limit
             self._limits[name] = -limit, limit
+        # A mask is at the limit on purpose, which only a session can look into.
+        self.overflow_limits = {x: y for x, y in self._limits.items() if not reference.is_mask(x)}
         sizes: dict[str, int] = {}
         for origin, data, axis in reference.lookups:
             if origin in edges and (shape := found.shapes.get(data)):

@@ -45,7 +45,7 @@ def context_nodes(graph: SourceGraph) -> list[SourceNode]:
 
 
 class ContextReader:
-    """`stand_in_path` says where the binaries are, for a model that was given as bytes."""
+    """`stand_in_path` says where the binaries are, for a model that is a copy or bytes."""
 
     def __init__(self, backend: Backend, stand_in_path: Path | None, *, shares: bool) -> None:
         self._backend, self._stand_in_path, self._shares = backend, stand_in_path, shares
@@ -89,6 +89,8 @@ class ContextReader:
         path = _binary_path(
             _file_of(graph) or self._stand_in_path or graph.model_path, content, node
         )
+        if self._stand_in_path and not path.exists():  # The model is a copy of that one.
+            path = _binary_path(self._stand_in_path, content, node)
         read = binary.file_reader(path, "context binary")
         key = path.resolve(), path.stat().st_mtime_ns
         graphs = _shared.get(key) if self._shares else None
@@ -196,7 +198,12 @@ def _match(
     if tensors.keys() <= aliases.keys():
         matched = {aliases[name]: tensor for name, tensor in tensors.items()}
     else:
-        matched = dict(zip(names, tensors.values(), strict=False)) if len(names) == 1 else {}
+        # Renamed, as by onnx.compose. Qualcomm's provider goes by their order too.
+        is_in_place = all(
+            old == new or old not in names for old, new in zip(tensors, names, strict=False)
+        )
+        fits = is_in_place and len(names) == len(tensors)
+        matched = dict(zip(names, tensors.values(), strict=True)) if fits else {}
     if len(matched) != len(tensors) or (side == "output" and len(matched) != len(names)):
         raise InputError(
             f"node '{node.label}' has the {side}s {list(names)}, but its graph has {list(tensors)}"

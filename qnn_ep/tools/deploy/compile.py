@@ -2,127 +2,163 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from qnn_ep._util import progress
+from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.scratch import scratch_folder
 from qnn_ep.compiler.registry import user_builders
 from qnn_ep.errors import InputError
 from qnn_ep.ir.chips import chip
-from qnn_ep.options import Options, integer, kinds, parse_options, parse_value
-from qnn_ep.tools.deploy.sizes import at_each_shape, at_sizes
-from qnn_ep.tools.deploy.tuning import tuned
-from qnn_ep.tools.deploy.writing import Compiled, ModelToCompile, Packaging, compile_together
-from qnn_ep.tools.model.files import FilePath
-from qnn_ep.tools.model.inputs import Feed, InputSource, draw_inputs, read_outline
+from qnn_ep.options import Options, kinds, parse_options, parse_value
+from qnn_ep.tools.deploy.genai_folder import CONFIG, compile_genai_folder
+from qnn_ep.tools.deploy.manifest import write_manifest
+from qnn_ep.tools.deploy.optimum_folder import models_of_folder
+from qnn_ep.tools.deploy.preparation import Inputs, Source
+from qnn_ep.tools.deploy.records import Compiled, ModelToCompile, Packaging
+from qnn_ep.tools.deploy.spans import GivenSize, Span, span_sets, spans_of
+from qnn_ep.tools.deploy.tuning import Tuning, tuned
+from qnn_ep.tools.deploy.writing import compile_together, copy_beside, files_beside
+from qnn_ep.tools.model.files import FilePath, files_read
+from qnn_ep.tools.model.inputs import draw_inputs
 
 
 def compile_model(
     model: FilePath,
     out: FilePath,
     *,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, GivenSize] | None = None,
     embed: bool = False,
     allow_cpu: bool = True,
-    inputs: InputSource = None,
+    inputs: Inputs = None,
     bound: int | None = None,
     socs: str | Iterable[str | int] = (),
-    shapes: str | Iterable[Mapping[str, int]] | None = None,
+    shapes: str | Iterable[Mapping[str, GivenSize]] | None = None,
     share_weights: bool = True,
     tune: bool = False,
     **options: object,
 ) -> Compiled:
     """Write `model` as an EPContext model at `out`, replacing it only if all goes well.
 
-    `dims` fixes the symbolic dimensions, and the model is checked and repaired on `inputs`. Several
-    `socs` or `shapes`, or a folder of onnxruntime-genai's, give several models: the result is the
-    first, and has the rest as `others`. Unknown keywords are provider options. See docs/deploy.md.
+    `dims` gives each symbolic dimension a size or a range, such as "1..128". The model is checked
+    and repaired on `inputs`, one sample or many. Several `socs` or `shapes`, or a folder, give
+    several models: the result is the first, and has the rest as `others`. Unknown keywords are
+    provider options. See docs/deploy.md.
     """
-    source, target, given = Path(model).expanduser(), Path(out).expanduser(), parse_options(options)
+    path, target, given = Path(model).expanduser(), Path(out).expanduser(), parse_options(options)
     names = parse_value("socs", socs, kinds.NAMES)
     numbers = dict.fromkeys(parse_value("socs", name, kinds.SOC) for name in names)
     if numbers and given.soc_model is not None:
         raise InputError("give --soc or the option soc_model, not both")
     per_chip = [replace(given, soc_model=number) for number in numbers] or [given]
-    needs_child = tune or len(per_chip) > 1
-    if needs_child and user_builders():
+    if (tune or len(per_chip) > 1) and user_builders():
         raise InputError("tune and several socs need a child process, which lacks your builders")
+    if path.is_dir() and (shapes is not None or bound is not None or tune or len(per_chip) > 1):
+        raise InputError("--shapes, --bound, --tune and a second --soc go with one ONNX file")
+    spans, packaging = (
+        spans_of(dims or {}),
+        Packaging(embed, allow_cpu, share_weights and not embed),
+    )
 
-    if not source.is_dir() and shapes is None:
-        one = at_sizes(source, target, dims or {}, inputs)
-        packaging = Packaging(embed, allow_cpu, share_weights=False)
-        first, *others = _for_each_chip(one, per_chip, packaging, bound, tune=tune)
-    elif needs_child or inputs is not None or bound is not None:
-        raise InputError(
-            "--tune, --inputs, --bound and a second --soc go with one shape of one ONNX file"
-        )
-    else:
-        packaging = Packaging(embed, allow_cpu, share_weights and not embed)
-        with progress.step(f"Compiling {source.name}"):
-            first, *others = _several_graphs(
-                source, target, dims or {}, shapes, per_chip[0], packaging
-            )
-    return replace(first, others=tuple(others))
+    with scratch_folder() as scratch:
+        if (path / CONFIG).exists():
+            results = _genai_folder(path, target, spans, inputs, per_chip[0], packaging)
+        elif path.is_dir():
+            results = _optimum_folder(path, target, spans, inputs, per_chip[0], packaging, scratch)
+        else:
+            models = _models(Source(path, inputs, scratch, bound), target, spans, shapes)
+            packaging = packaging._replace(share_weights=packaging.share_weights and bool(shapes))
+            results = [
+                result
+                for each in per_chip
+                for result in _for_chip(models, target, each, packaging, len(per_chip) > 1, tune)
+            ]
+    return replace(results[0], others=tuple(results[1:]))
 
 
-def _several_graphs(
-    source: Path,
+def _models(
+    source: Source, out: Path, spans: Mapping[str, Span], shapes: str | Iterable[object] | None
+) -> list[ModelToCompile]:
+    """With `shapes`, each file is named after its sizes."""
+    if shapes is None:
+        return [source.to_compile(out, source.sizes(spans))]
+    by_path = {}
+    for own in span_sets(shapes):
+        name = "_".join(f"{name}{span}".replace("..", "to") for name, span in sorted(own.items()))
+        stem = re.sub(r"\W", "_", name)
+        by_path[out.with_stem(f"{out.stem}_{stem}")] = source.sizes({**spans, **own})
+    return [source.to_compile(path, sizes, [*by_path.values()]) for path, sizes in by_path.items()]
+
+
+def _for_chip(
+    models: Sequence[ModelToCompile],
     out: Path,
-    dims: Mapping[str, int],
-    shapes: object,
+    options: Options,
+    packaging: Packaging,
+    is_one_of_several: bool,
+    tune: bool,
+) -> list[Compiled]:
+    """With several chips, each file is named after its chip, and has a process of its own."""
+    soc = chip(options.soc_model).name if options.soc_model else ""
+    suffix, name = f"_{soc}" * is_one_of_several, models[0].source.name
+    manifest = out.with_name(f"{out.stem}{suffix}.manifest.json") if models[0].out != out else None
+    refuse_overwriting([manifest], lambda: (*models[0].files, *models[0].also_read))
+    tuning = _tuning(models[0], options) if tune else None
+    options = parse_options(options.as_text() | dict(tuning.options if tuning else {}))
+    models = [x._replace(out=x.out.with_stem(x.out.stem + suffix)) for x in models]
+    with progress.step(f"Compiling {name} for {soc}" if soc else f"Compiling {name}"):
+        results = compile_together(models, options, packaging, isolated=is_one_of_several)
+    if manifest:
+        write_manifest(
+            manifest, results[0].soc_model, [(x.out, x.sizes) for x in models if x.sizes]
+        )
+    return [
+        replace(x, manifest=manifest, tuning=None if n else tuning) for n, x in enumerate(results)
+    ]
+
+
+def _tuning(model: ModelToCompile, options: Options) -> Tuning:
+    assert model.sizes
+    feed = model.samples[0] if model.samples else draw_inputs(model.sizes.specs, model.sizes.most)
+    return tuned(model.edited or model.source, model.options(options), feed, model.dims)
+
+
+def _genai_folder(
+    folder: Path,
+    out: Path,
+    spans: Mapping[str, Span],
+    inputs: Inputs,
     options: Options,
     packaging: Packaging,
 ) -> list[Compiled]:
-    if not source.is_dir():
-        return compile_together(at_each_shape(source, out, dims, shapes), options, packaging)
-    if shapes is not None:
-        raise InputError("a folder takes --dim prompt=SIZE and --dim context=SIZE, not --shapes")
-    from qnn_ep.tools.deploy.genai_folder import compile_genai_folder
-
+    if inputs is not None or any(span.is_range for span in spans.values()):
+        raise InputError("a folder of onnxruntime-genai's takes neither --inputs nor ranges")
+    sizes = {name: span.most for name, span in spans.items()}
     compile_models = partial(compile_together, options=options, packaging=packaging)
-    return compile_genai_folder(source.absolute(), out, dims, compile_models)
+    with progress.step(f"Compiling {folder.name}"):
+        return compile_genai_folder(folder.absolute(), out, sizes, compile_models)
 
 
-def _for_each_chip(
-    model: ModelToCompile,
-    per_chip: list[Options],
+def _optimum_folder(
+    folder: Path,
+    out: Path,
+    spans: Mapping[str, Span],
+    inputs: Inputs,
+    options: Options,
     packaging: Packaging,
-    bound: int | None,
-    *,
-    tune: bool,
-) -> Iterator[Compiled]:
-    """With several chips, each file is named after its chip, and has a process of its own."""
-    name, several = model.source.name, len(per_chip) > 1
-    with scratch_folder() as scratch:
-        edited, on_cpu = (model, ()) if bound is None else _with_bound(model, bound, scratch)
-        for options in per_chip:
-            tuning = tuned(model.source, options, _feed(model), model.dims) if tune else None
-            options = parse_options(options.as_text() | dict(tuning.options if tuning else {}))
-            options = replace(options, cpu_nodes=(*options.cpu_nodes, *on_cpu))
-            soc = chip(options.soc_model).name if options.soc_model else ""
-            out = model.out.with_stem(f"{model.out.stem}_{soc}") if several else model.out
-            with progress.step(f"Compiling {name} for {soc}" if soc else f"Compiling {name}"):
-                models = [edited._replace(out=out)]
-                (result,) = compile_together(models, options, packaging, isolated=several)
-            yield replace(result, tuning=tuning)
-
-
-def _feed(model: ModelToCompile) -> Feed:
-    return model.inputs or draw_inputs(read_outline(model.source)[0], model.dims)
-
-
-def _with_bound(
-    model: ModelToCompile, bound: int, scratch: Path
-) -> tuple[ModelToCompile, tuple[str, ...]]:
-    """The padded model, and the patterns of its nodes that must stay on the CPU."""
-    from qnn_ep.compiler.padding.host import HOST_NODES
-    from qnn_ep.tools.deploy.bounded import bounded
-    from qnn_ep.tools.model.editing import simplified
-
-    size = parse_value("bound", bound, integer("a size"))
-    with progress.step(f"Padding {model.source.name} to its bound"):
-        edited = bounded(simplified(model.source, model.dims, scratch), size, _feed(model))
-    return model._replace(dims={}, edited=edited), (f"{HOST_NODES}*",)
+    scratch: Path,
+) -> list[Compiled]:
+    beside = files_beside(folder)
+    originals = [file for model in folder.glob("*.onnx") for file in files_read(model)]
+    refuse_overwriting([out / x.name for x in (*beside, *originals)], lambda: (*beside, *originals))
+    models = [
+        x._replace(files=originals) for x in models_of_folder(folder, out, spans, inputs, scratch)
+    ]
+    with progress.step(f"Compiling {folder.name}"):
+        results = compile_together(models, options, packaging._replace(share_weights=False))
+    copy_beside(beside, out)
+    return results

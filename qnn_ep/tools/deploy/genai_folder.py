@@ -7,7 +7,6 @@ keep the cache in one buffer, and are told how much of it is filled.
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,20 +19,21 @@ from qnn_ep._util.files import refuse_overwriting
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import InputError
 from qnn_ep.ir.source.slicing import needed_for
-from qnn_ep.tools.deploy.writing import Compiled, ModelToCompile
+from qnn_ep.tools.deploy.records import Compiled, ModelToCompile
+from qnn_ep.tools.deploy.writing import copy_beside, files_beside
 from qnn_ep.tools.model.editing import forget_shapes, serialized
 from qnn_ep.tools.model.files import files_read, output_file
 from qnn_ep.tools.model.graph import OnnxGraph
 from qnn_ep.tools.model.inputs import draw_inputs, read_outline
+from qnn_ep.tools.model.samples import Sample, Samples
 
-_CONFIG = "genai_config.json"
+CONFIG = "genai_config.json"
 # The prompt's window is the most rows for which 4-bit weights keep the form that one token has.
 _DEFAULT_SIZES = {"prompt": 64, "context": 1024}
 _LAST, _TOTAL = "past_seq_len", "total_seq_len"  # onnxruntime-genai's names for these inputs.
 # onnxruntime-genai ends a prompt at the first padding token, and chat models pad with the token
 # that also ends each turn. No real token is -1, yet Gather takes it: it means the last row.
 _PADDING_TOKEN = -1
-_BESIDE_THE_MODEL = (".jinja", ".json", ".model", ".txt")  # The tokenizer's files.
 
 
 def compile_genai_folder(
@@ -46,9 +46,7 @@ def compile_genai_folder(
     config = _read_config(folder)
     decoder, sizes = config["model"]["decoder"], _sizes(dims, config["model"]["context_length"])
     path = folder / decoder["filename"]
-    beside = [
-        file for file in folder.iterdir() if file.suffix in _BESIDE_THE_MODEL and file.is_file()
-    ]
+    beside = files_beside(folder)
     files = tuple(files_read(path))
     refuse_overwriting([out / file.name for file in beside], lambda: (*files, *beside))
     read_outline(path)  # It names what is wrong with a file that is no model.
@@ -60,9 +58,9 @@ def compile_genai_folder(
         edited, target = serialized(model, graph), out / f"{name}.onnx"
         specs, has_external_data = read_outline(edited.content)
         inputs = draw_inputs(specs) | {_LAST: np.array([[tokens - 1]], np.int32)}
-        models.append(
-            ModelToCompile(path, target, {}, inputs, files, beside, has_external_data, edited)
-        )
+        samples = Samples([Sample("seeded inputs", inputs.copy)])
+        seeded = ModelToCompile(path, target, {}, samples, files, beside, has_external_data, edited)
+        models.append(seeded._replace(is_seeded=True))
         stages[name] = {
             "filename": target.name,
             "inputs": [x.name for x in model.graph.inputs],
@@ -70,10 +68,8 @@ def compile_genai_folder(
             "run_on_token_gen" if name == "prompt" else "run_on_prompt": False,
         }
     results = compile_models(models)
-    for file in (file for file in beside if file.name != _CONFIG):
-        with output_file(out / file.name, [file]) as partial:
-            shutil.copyfile(file, partial)
-    with output_file(out / _CONFIG, [folder / _CONFIG]) as partial:
+    copy_beside((file for file in beside if file.name != CONFIG), out)
+    with output_file(out / CONFIG, [folder / CONFIG]) as partial:
         _configure(config, stages, sizes, results[0].soc_model)
         partial.write_text(json.dumps(config, indent=4) + "\n", encoding="utf-8")
     return results
@@ -81,12 +77,12 @@ def compile_genai_folder(
 
 def _read_config(folder: Path) -> Any:
     try:
-        config = json.loads((folder / _CONFIG).read_bytes())
+        config = json.loads((folder / CONFIG).read_bytes())
         _ = config["model"]["context_length"], config["model"]["decoder"]["filename"]
     except OSError as error:
-        raise InputError(f"cannot read '{folder / _CONFIG}': {error.strerror}") from None
+        raise InputError(f"cannot read '{folder / CONFIG}': {error.strerror}") from None
     except (ValueError, LookupError, TypeError) as error:
-        raise InputError(f"'{folder / _CONFIG}' does not describe one decoder: {error!r}") from None
+        raise InputError(f"'{folder / CONFIG}' does not describe one decoder: {error!r}") from None
     return config
 
 

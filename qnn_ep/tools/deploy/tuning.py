@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import inf
-from pathlib import Path
 from typing import NamedTuple
 
 from qnn_ep._util import progress
@@ -19,7 +18,7 @@ from qnn_ep.options import Options, Trait, parse_options
 from qnn_ep.tools.measure.accuracy import compare
 from qnn_ep.tools.measure.cycles import Cost, cost_of
 from qnn_ep.tools.measure.isolation import child_process
-from qnn_ep.tools.measure.runners import Cpu, Npu
+from qnn_ep.tools.measure.runners import Cpu, Npu, Runnable
 from qnn_ep.tools.model.inputs import Feed, settings_for
 
 _MODE = "htp_graph_finalization_optimization_mode"
@@ -51,7 +50,7 @@ class _Measured(NamedTuple):
     fired: frozenset[str]  # The rules that changed the graph.
 
 
-def tuned(model: Path, options: Options, feed: Feed, dims: Mapping[str, int]) -> Tuning:
+def tuned(model: Runnable, options: Options, feed: Feed, dims: Mapping[str, int]) -> Tuning:
     """Tries one change at a time, and keeps each that wins. What `options` sets is left alone.
 
     A child process does that, since the estimate may be for another chip, and a change may crash.
@@ -107,7 +106,7 @@ def _verdict(found: _Measured, best: _Measured, least_db: float) -> str:
 
 
 def _measure(
-    model: Path, dims: Mapping[str, int], feed: Feed, options: Options, cycles_to_beat: float
+    model: Runnable, dims: Mapping[str, int], feed: Feed, options: Options, cycles_to_beat: float
 ) -> _Measured:
     with warnings.catch_warnings(action="ignore"):
         npu = Npu(model, options, settings_for(dims))

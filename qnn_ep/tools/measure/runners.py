@@ -13,7 +13,7 @@ from qnn_ep import api
 from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.tensor import Array
 from qnn_ep.options import Options
-from qnn_ep.tools.model.files import EditedModel
+from qnn_ep.tools.model.files import EditedModel, source_and_config
 from qnn_ep.tools.model.inputs import Feed, settings_for
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Cpu(Runner):
     """ONNX Runtime's CPU provider, whose results count as right."""
 
     def __init__(self, model: Runnable) -> None:
-        self.session = cpu_session(*_source_and_config(model))
+        self.session = cpu_session(*source_and_config(model))
 
 
 class Npu(Runner):
@@ -44,7 +44,7 @@ class Npu(Runner):
     def __init__(
         self, model: Runnable, options: Options, settings: ort.SessionOptions | None = None
     ) -> None:
-        source, config = _source_and_config(model)
+        source, config = source_and_config(model)
         for key, value in config.items():
             settings = settings or settings_for()
             settings.add_session_config_entry(key, value)
@@ -53,10 +53,3 @@ class Npu(Runner):
     @property
     def provider(self) -> Session:
         return api.provider_of(self.session)
-
-
-def _source_and_config(model: Runnable) -> tuple[Path | bytes, dict[str, str]]:
-    if not isinstance(model, EditedModel):
-        return model, {}
-    key = "session.model_external_initializers_file_folder_path"
-    return model.content, {key: str(model.folder)} if model.folder else {}

@@ -14,7 +14,7 @@ import onnxruntime as ort
 from qnn_ep.errors import InputError
 from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.ir.tensor import Array
-from qnn_ep.tools.model.files import EditedModel
+from qnn_ep.tools.model.files import EditedModel, source_and_config
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode, array_of
 from qnn_ep.tools.model.inputs import Feed, settings_for
 
@@ -66,6 +66,21 @@ def forget_shapes(model: onnx_ir.Model) -> None:
     """Of the inner tensors, for an edit after which they may be wrong."""
     for value in (y for node in model.graph for y in node.outputs if not y.is_graph_output()):
         value.type = value.shape = None
+
+
+def lift_branch(choice: onnx_ir.Node, branch: onnx_ir.Graph, prefix: str) -> list[onnx_ir.Value]:
+    """Gives its results. Its nodes and weights move before the If, and get a `prefix`."""
+    outer, nodes, results = choice.graph, list(branch), list(branch.outputs)
+    assert outer
+    branch.outputs.clear()
+    branch.remove(nodes)
+    weights = [branch.initializers.pop(name) for name in list(branch.initializers)]
+    for value in (*weights, *(y for node in nodes for y in node.outputs if y.name)):
+        value.name = f"{prefix}{value.name}"  # The other branch may have the same names.
+    for value in weights:
+        outer.register_initializer(value)
+    outer.insert_before(choice, nodes)
+    return results
 
 
 def exposing(graph: OnnxGraph, tensors: Iterable[str]) -> EditedModel:
@@ -138,21 +153,23 @@ def with_constants(
     return OnnxGraph(model, graph.folder)
 
 
-def simplified(model: Path, dims: Mapping[str, int], folder: Path) -> OnnxGraph:
+def simplified(model: Path | EditedModel, dims: Mapping[str, int], folder: Path) -> OnnxGraph:
     """The model as a provider gets it: with its sizes fixed, and its constants folded.
 
     Its weights are written to `folder`, so that no message comes near protobuf's 2 GB.
     """
     folder.mkdir(exist_ok=True)
-    config = {
+    source, config = source_and_config(model)
+    config |= {
         "session.optimized_model_external_initializers_file_name": "simplified.data",
-        "session.disable_prepacking": 1,
+        "session.disable_prepacking": "1",
     }
     path, settings = folder / "simplified.onnx", settings_for(dims, config)
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     settings.optimized_model_filepath = str(path)
     try:
-        ort.InferenceSession(str(model), settings, ["CPUExecutionProvider"])
+        ort.InferenceSession(source, settings, ["CPUExecutionProvider"])
     except ORT_ERRORS as error:
-        raise InputError(f"ONNX Runtime cannot open '{model}': {error}") from None
+        name = f"'{model}'" if isinstance(model, Path) else "the model"
+        raise InputError(f"ONNX Runtime cannot open {name}: {error}") from None
     return OnnxGraph.load(path)

@@ -26,6 +26,14 @@ class EditedModel(NamedTuple):
     folder: Path | None
 
 
+def source_and_config(model: Path | bytes | EditedModel) -> tuple[Path | bytes, dict[str, str]]:
+    """What ONNX Runtime opens, and the session keys with which it finds the weights."""
+    if not isinstance(model, EditedModel):
+        return model, {}
+    key = "session.model_external_initializers_file_folder_path"
+    return model.content, {key: str(model.folder)} if model.folder else {}
+
+
 @contextmanager
 def output_file(path: Path, sources: Sources = ()) -> Iterator[Path]:
     """As `atomic_write`, and a signal that ends the process leaves no part of the file."""

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir
 
 from qnn_ep.ir.source.kinds import PRODUCTS
-from qnn_ep.tools.model.editing import OURS, as_proto
+from qnn_ep.tools.model.editing import OURS, as_proto, lift_branch
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
 from qnn_ep.tools.model.samples import Samples
 from qnn_ep.tools.quantize.prepare import runs, tidied
@@ -51,16 +51,9 @@ def with_inner_layers(graph: OnnxGraph) -> list[OnnxNode]:
 
 
 def _hoist(choice: onnx_ir.Node, branch: onnx_ir.Graph, prefix: str) -> None:
-    outer, nodes, results = choice.graph, list(branch), list(branch.outputs)
+    outer, nodes = choice.graph, []
     assert outer
-    branch.outputs.clear()
-    branch.remove(nodes)
-    weights = [branch.initializers.pop(name) for name in list(branch.initializers)]
-    for value in (*weights, *(y for node in nodes for y in node.outputs if y.name)):
-        value.name = f"{prefix}{value.name}"  # The other branch may have the same names.
-    for value in weights:
-        outer.register_initializer(value)
-    for number, result in enumerate(results):
+    for number, result in enumerate(lift_branch(choice, branch, prefix)):
         # ONNX Runtime's quantizer gives a subgraph the unrounded tensor, so a node stands between.
         names = (f"{OURS}{prefix}{role} {number}" for role in ("result", "handed on"))
         between, handed = (onnx_ir.Value(name=name, type=result.type) for name in names)
