@@ -38,9 +38,9 @@ CLASSES = {
     **dict.fromkeys(["BackendError", "Error", "InputError", "OptionError"], ""),
     **dict.fromkeys(["Const", "OpDef", "QnnWarning", "Unsupported"], ""),
     **dict.fromkeys(["Comparison", "Explanation", "Profile", "Report"], "as_dict"),
-    "Quantization": "ok verdict chosen recipes layers files as_dict",
+    "Quantization": "ok verdict chosen recipes layers files samples agreements notes as_dict",
     "Compiled": "files soc_model partitions backend_nodes cpu_nodes checked_on repairs tuning "
-    "others",
+    "others sizes samples guarded stock_sqnr_db notes manifest",
     "Emitter": "onnx emit constant scalar full cast reshape squeeze unsqueeze transpose moveaxis "
     "slice take concat broadcast_to axis wants",
     "Event": "kind session_id state",

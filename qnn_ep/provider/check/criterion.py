@@ -30,7 +30,9 @@ _BEYOND_HALF = 15.0
 # Where terms cancel, float32 leaves up to the first, and half precision up to the second.
 _FLOAT32_DUST, _HALF_DUST = 2.0**-20, 2.0**-11
 # Channels that are this many times smaller than their tensor are judged apart, at their own scale.
-_SMALLER, _MOST_GROUPS, _LEAST_IN_A_CHANNEL, _MOST_CHANNELS = 16.0, 4, 4, 4096
+_SMALLER, _MOST_GROUPS, _MOST_CHANNELS = 16.0, 4, 4096
+# It takes so many rows to tell, or twice as many among more channels, lest one be small by chance.
+_LEAST_ROWS, _FEW_CHANNELS = 4, 32
 # They take up noise from the large ones, so in dB they need less: the first, unless they are within
 # the second of what rounding leaves, and in any case the third.
 _GOOD_APART, _BELOW_HALF_APART, _LEAST_APART = 20.0, 20.0, 12.0
@@ -171,10 +173,8 @@ class Output:
         found, half = self.deviation(actual, is_defined), self._floor(in_half, is_defined)
         if not _is_doubtful(found):
             return None
-        least, rounding = min(GOOD_DB, half.sqnr_db - _BELOW_HALF), half
-        if unquantized is None:
-            least = max(least, _LEAST_IN_FLOAT)
-        else:
+        least, rounding = max(min(GOOD_DB, half.sqnr_db - _BELOW_HALF), _LEAST_IN_FLOAT), half
+        if unquantized is not None:
             steps = self._floor(unquantized, is_defined)
             least = least if half.sqnr_db < steps.sqnr_db - _FLIPPED_TIES else GOOD_DB
             least, rounding = min(least, steps.sqnr_db - _BELOW_QUANTIZATION), min(half, steps)
@@ -189,20 +189,35 @@ class Output:
         return None
 
 
-def small_channels(squares: Array, least_elements: int = _LEAST_IN_A_CHANNEL) -> list[Array]:
+def small_channels(squares: Array, least_rows: int = 0) -> list[Array]:
     """Masks of the elements in channels of like size. Any axis may be that of the channels."""
     squares = np.nan_to_num(squares, nan=0, posinf=0)
     found: list[Array] = []
     for axis, count in enumerate(squares.shape):
-        if not 1 < count <= min(_MOST_CHANNELS, squares.size // least_elements):
+        least = least_rows or (_LEAST_ROWS if count <= _FEW_CHANNELS else 2 * _LEAST_ROWS)
+        if not 1 < count <= min(_MOST_CHANNELS, squares.size // least):
             continue
-        powers = squares.mean(tuple(a for a in range(squares.ndim) if a != axis), keepdims=True)
-        with np.errstate(all="ignore"):
-            levels = np.floor(np.log(powers.mean() / powers) / np.log(_SMALLER**2))
-        levels = np.where(powers > 0, np.minimum(levels, _MOST_GROUPS), 0)
+        others = tuple(a for a in range(squares.ndim) if a != axis)
+        if not _levels(squares.mean(others)).any():
+            continue
+        rows = _distinct(np.moveaxis(squares, axis, -1).reshape(-1, count))
+        levels = np.expand_dims(_levels(rows.mean(0)) * (len(rows) >= least), others)
         groups = (levels == level for level in np.unique(levels[levels >= 1]))
         found += (np.broadcast_to(group, squares.shape) for group in groups)
     return found
+
+
+def _levels(powers: Array) -> Array:
+    """How many times over each channel is `_SMALLER` than the whole."""
+    with np.errstate(all="ignore"):
+        levels = np.floor(np.log(powers.mean() / powers) / np.log(_SMALLER**2))
+    return np.where(powers > 0, np.clip(levels, 0, _MOST_GROUPS), 0)
+
+
+def _distinct(rows: Array) -> Array:
+    """Padding and constant inputs repeat a row, in which some elements are small by chance."""
+    marks = np.sqrt(rows) @ np.random.default_rng(0).standard_normal(rows.shape[1])
+    return rows[np.unique(marks.astype(np.float32).view(np.int32) >> 10, return_index=True)[1]]
 
 
 def _has_outliers(found: Deviation) -> bool:

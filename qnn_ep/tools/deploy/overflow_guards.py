@@ -12,7 +12,7 @@ from qnn_ep.compiler.padding.layouts import Bucket
 from qnn_ep.ir.source import SourceGraph, SourceNode
 from qnn_ep.provider.check import watches
 from qnn_ep.tools.deploy.splicing import spliced, typed_values
-from qnn_ep.tools.model.editing import OURS, cloned
+from qnn_ep.tools.model.editing import OURS
 from qnn_ep.tools.model.files import EditedModel
 from qnn_ep.tools.model.graph import OnnxGraph
 
@@ -22,12 +22,6 @@ def with_guards(graph: OnnxGraph, limits: Mapping[str, Sequence[float]]) -> Edit
     # One output waits for the checks. Its maker hands over a value of another name.
     output = next(name for name in graph.outputs if name in graph.producers)
     unchecked, labels = f"{OURS}unchecked", {x: graph.producers[x].label for x in limits}
-    model, values = cloned(graph)
-    stand_in = type(values[output])(
-        name=output, type=values[output].type, shape=values[output].shape
-    )
-    values[output].name = unchecked
-    model.graph.outputs[graph.outputs.index(output)] = stand_in
     renamed = {unchecked if name == output else name: name for name in limits}
     typed = typed_values(graph)
     typed[unchecked] = replace(typed[output], name=unchecked)
@@ -48,4 +42,4 @@ def with_guards(graph: OnnxGraph, limits: Mapping[str, Sequence[float]]) -> Edit
     last = SourceNode("Identity", (result,), (output,), name=host.new_name())
     nodes = [*watched.nodes[len(makers) :], *host.nodes, last]
     part = replace(outline, nodes=nodes, values=host.values, outputs=(output,))
-    return spliced(OnnxGraph(model, graph.folder), (), [part])
+    return spliced(graph, (), [part], [(output, unchecked)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -69,15 +69,25 @@ def _source_node(node: OnnxNode, version: int) -> SourceNode:
 
 
 def spliced(
-    graph: OnnxGraph, removed: Collection[OnnxNode], parts: Sequence[SourceGraph]
+    graph: OnnxGraph,
+    removed: Collection[OnnxNode],
+    parts: Sequence[SourceGraph],
+    intercepted: Iterable[tuple[str, str]] = (),
 ) -> EditedModel:
-    """The parts make the values that the `removed` nodes made. Their inner names are their own."""
+    """The parts make the values that the `removed` nodes made. Their inner names are their own.
+
+    They also make the model's `intercepted` outputs, whose old values they read by new names.
+    """
     model, gone = graph.model.clone(), set(removed)
     forget_shapes(model)
     wanted = (*graph.outputs, *(name for part in parts for name in part.inputs))
     kept = set(needed_for(wanted, (node for node in graph.nodes if node not in gone)))
     pairs = zip(graph.nodes, list(model.graph), strict=True)
     model.graph.remove([clone for node, clone in pairs if node not in kept])
+    for name, new_name in intercepted:
+        old = model.graph.outputs[place := graph.outputs.index(name)]
+        model.graph.outputs[place] = onnx_ir.Value(name=name, type=old.type, shape=old.shape)
+        old.name = new_name
     taken = {node.label for node in kept}
     for number, part in enumerate(parts):
         # Nodes are joined by the names of their values when the model is serialized.

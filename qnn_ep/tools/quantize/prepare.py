@@ -13,7 +13,7 @@ from qnn_ep.errors import InputError
 from qnn_ep.ir.source.cpu import ORT_ERRORS
 from qnn_ep.tools.measure.runners import Cpu
 from qnn_ep.tools.model.editing import as_proto, exposing, simplified
-from qnn_ep.tools.model.graph import OnnxGraph
+from qnn_ep.tools.model.graph import OnnxGraph, array_of
 from qnn_ep.tools.model.inputs import Feed
 
 _OPSET = 21  # The first whose QuantizeLinear has 4 and 16 bits.
@@ -61,10 +61,18 @@ def tidied(graph: OnnxGraph) -> OnnxGraph:
 
 
 def _split_residuals(graph: onnx_ir.Graph) -> None:
-    """ONNX Runtime fuses any sum into a Gemm, but its quantizer takes that operand for a bias."""
+    """ONNX Runtime fuses any sum into a Gemm, but its quantizer needs a bias of one axis."""
     for node in [x for x in graph if x.op_type == "Gemm" and len(x.inputs) == 3]:
         addend, (total,) = node.inputs[2], node.outputs
-        if addend and not addend.is_initializer() and node.attributes.get_float("beta", 1) == 1:
+        bias = addend.const_value if addend and addend.is_initializer() else None
+        if bias is not None and len(bias.shape) == 1:
+            continue
+        if addend and bias is not None and bias.shape[-1:] == (bias.size,):
+            flat = onnx_ir.tensor(array_of(bias).reshape(-1))
+            name = f"{addend.name}#{len(graph.initializers)}"
+            graph.register_initializer(row := onnx_ir.Value(name=name, const_value=flat))
+            node.replace_input_with(2, row)
+        elif addend and node.attributes.get_float("beta", 1) == 1:
             result = onnx_ir.Value(name=total.name, type=total.type, shape=total.shape)
             total.replace_all_uses_with(result, replace_graph_outputs=True)
             total.name = f"{total.name}/product"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,7 +67,8 @@ class QdqWriter:
             op_types_to_quantize=sorted({node.op for node in self.graph.nodes}),
             extra_options={"TensorQuantOverrides": overrides, "MinimumRealRange": 1e-4},
         )
-        quantized.quantize_model()
+        with _without_root_warnings():
+            quantized.quantize_model()
         quantized.model.topological_sort()
         model = quantized.model.model
         model = sunk(model, self.branches) if self.branches else model
@@ -113,3 +116,14 @@ class QdqWriter:
                     common | {"scale": np.array(scale)} for scale in result.scales
                 ]
                 yield from result.constants.items()
+
+
+@contextmanager
+def _without_root_warnings() -> Iterator[None]:
+    """The quantizer tells the root logger of each shape operand that it rightly skips."""
+    root = logging.getLogger()
+    root.addFilter(silence := logging.Filter("nothing"))
+    try:
+        yield
+    finally:
+        root.removeFilter(silence)

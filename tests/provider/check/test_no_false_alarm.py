@@ -110,3 +110,12 @@ def test_a_probability_near_zero_is_right_to_a_few_places(is_beside_boxes):
     got, want = (y[:, -2:] for y in passes(m))
     assert sqnr(want, got) < 20
     np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_an_element_that_is_small_by_chance_is_no_channel_because_its_row_repeats():
+    m, w = Model(), normal(256, 512, scale=0.5)
+    x = np.tile(normal(256), (16, 1))
+    w[:, :4] -= np.outer(x[0], x[0] @ w[:, :4] - 0.002) / (x[0] @ x[0])
+    m.MatMul(m.input(x), w)
+    got, want = passes(m)
+    assert sqnr(want[:, :4], got[:, :4]) < 12 < 50 < sqnr(want, got)

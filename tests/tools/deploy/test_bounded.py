@@ -1,5 +1,7 @@
 """`compile` with a bound for a size that depends on data."""
 
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -35,11 +37,25 @@ def test_every_length_is_right_and_a_longer_one_fails(tmp_path, peer):
     assert compiled.checked_on == "given inputs"
     assert not [name for name in compiled.cpu_nodes if name.startswith(("first", "second"))]
     session = qualcomm_session(out) if peer else open_session(out, allow_cpu=True)
-    for frames in (2, 3, 17, BOUND - 1, BOUND):
+    for frames in (1, 2, 3, 17, BOUND - 1, BOUND):
         assert_outputs(session, feed_for(m, frames), reference(m, feed_for(m, frames)), atol=0.03)
-    for frames in (1, BOUND + 1):
-        with pytest.raises(Exception, match=f"must be from 2 to {BOUND}"):
-            session.run(None, feed_for(m, frames))
+    with pytest.raises(Exception, match=f"at most {BOUND} from 'frames'"):
+        session.run(None, feed_for(m, BOUND + 1))
+
+
+def test_a_frame_with_one_detection_or_none(tmp_path):
+    m = Model()
+    x, scores = m.input(normal(16, 8), "x"), m.input(np.linspace(-1, 1, 16, dtype="f4"), "scores")
+    found = m.Reshape(m.NonZero(m.Greater(scores, 0.0)), [-1])
+    m.MatMul(m.Relu(m.MatMul(m.Gather(x, found), normal(8, 32))), normal(32, 4, scale=0.2))
+    out = tmp_path / "out.onnx"
+    with warnings.catch_warnings(action="ignore"):  # NonZero stays on the CPU.
+        qnn_ep.compile_model(m.save(tmp_path / "m.onnx"), out, bound=16, inputs=m.feed)
+    assert "MatMul" not in {node.op_type for node in onnx.load(out).graph.node}
+    session = qualcomm_session(out)
+    for count in (0, 1, 16):
+        feed = m.feed | {"scores": (np.arange(16) < count).astype("f4")}
+        assert_outputs(session, feed, reference(m, feed), atol=0.03)
 
 
 def test_a_node_that_cannot_be_padded_stays_on_the_cpu(tmp_path):

@@ -1,5 +1,6 @@
 """`compile_model` does all that the command does."""
 
+import onnx
 import pytest
 from support import Model, assert_outputs, normal, open_session, python, reference, single
 
@@ -35,12 +36,22 @@ def test_shapes_are_a_list_of_dicts(layer, tmp_path):
     assert_outputs(open_session(first.files[0]), layer.feed, reference(layer))
 
 
-def test_inputs_of_other_sizes_are_not_dropped_silently(layer, tmp_path):
-    with pytest.warns(qnn_ep.QnnWarning, match="another size for 'rows'"):
-        compiled = qnn_ep.compile_model(
-            tmp_path / "m.onnx", tmp_path / "c.onnx", inputs=layer.feed, dims={"rows": 4}
-        )
-    assert compiled.checked_on == "seeded inputs"
+def test_inputs_of_other_sizes_are_made_to_fit(layer, tmp_path):
+    compiled = qnn_ep.compile_model(
+        tmp_path / "m.onnx", tmp_path / "c.onnx", inputs=layer.feed, dims={"rows": 4}
+    )
+    assert (compiled.checked_on, compiled.sizes) == ("given inputs", {"rows": "4"})
+    assert "cut off or repeated" in compiled.notes[0]
+
+
+def test_a_copy_with_other_names_finds_its_binary_and_its_inputs(tmp_path):
+    m, original, copy = Model(), tmp_path / "c.onnx", tmp_path / "elsewhere" / "c.onnx"
+    m.Sub(m.MatMul(m.input(normal(4, 8), "x"), normal(8, 8)), m.input(normal(4, 8, seed=1), "b"))
+    qnn_ep.compile_model(m.save(tmp_path / "m.onnx"), original)
+    copy.parent.mkdir()
+    onnx.save(onnx.compose.add_prefix(onnx.load(original), "p_"), copy)
+    session = open_session(copy, config={"ep.context_file_path": original})
+    assert_outputs(session, {f"p_{name}": x for name, x in m.feed.items()}, reference(m))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +59,6 @@ def test_inputs_of_other_sizes_are_not_dropped_silently(layer, tmp_path):
     [
         ({"socs": [57], "soc_model": 57}, "not both"),
         ({"socs": ["SM865O"]}, "did you mean"),
-        ({"shapes": [{"rows": 2}], "tune": True}, "one shape of one ONNX file"),
         ({"shapes": []}, "a size for each"),
     ],
 )

@@ -183,3 +183,11 @@ def test_the_error_of_a_state_adds_up_as_in_the_application(tmp_path):
     for feed in samples:
         got, state = session.run(None, feed | {"state": state})
     assert sqnr(y, got) > result.samples[-1].on_cpu - 0.5 > 24
+
+
+@pytest.mark.parametrize("shape", [(1, WIDTH), (4, WIDTH)])
+def test_a_bias_with_two_axes(tmp_path, shape):
+    m, x = mlp()
+    m.Gemm(x, weights(seed=5), normal(*shape))
+    _, session = quantized(m, feeds([1] * 3), tmp_path)
+    assert sqnr(reference(m)[0], session.run(None, m.feed)[0]) > 25
