@@ -42,4 +42,4 @@ def with_guards(graph: OnnxGraph, limits: Mapping[str, Sequence[float]]) -> Edit
     last = SourceNode("Identity", (result,), (output,), name=host.new_name())
     nodes = [*watched.nodes[len(makers) :], *host.nodes, last]
     part = replace(outline, nodes=nodes, values=host.values, outputs=(output,))
-    return spliced(graph, (), [part], [(output, unchecked)])
+    return spliced(graph, (), {"guard": part}, [(output, unchecked)])

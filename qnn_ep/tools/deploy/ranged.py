@@ -50,7 +50,7 @@ def ranged(graph: OnnxGraph, sizes: Sizes, sample: Feed, most_found: int | None)
     blocked = _never_padded(graph, bound)
     of_weights = graph.static - graph.from_shapes
     nodes = [node for node in graph.nodes if not of_weights.issuperset(node.outputs)]
-    pending, parts, removed = _stretches(nodes, blocked), [], list[OnnxNode]()
+    pending, parts, removed = _stretches(nodes, blocked), dict[str, SourceGraph](), list[OnnxNode]()
     has_layers = any(node.op in LAYERS for node in nodes)
     limits = ", ".join(
         filter(None, (str(sizes), bound and f"at most {bound.most} from '{bound.node.label}'"))
@@ -61,7 +61,7 @@ def ranged(graph: OnnxGraph, sizes: Sizes, sample: Feed, most_found: int | None)
             continue
         try:
             if part := _padded(source_graph(graph, stretch, typed), runs):
-                parts.append(_with_limits_in_errors(part, limits))
+                parts[str(len(parts))] = _with_limits_in_errors(part, limits)
                 removed += stretch
         except Unpaddable as error:
             culprit = graph.by_label[error.node.name]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -71,16 +71,16 @@ def _source_node(node: OnnxNode, version: int) -> SourceNode:
 def spliced(
     graph: OnnxGraph,
     removed: Collection[OnnxNode],
-    parts: Sequence[SourceGraph],
+    parts: Mapping[str, SourceGraph],
     intercepted: Iterable[tuple[str, str]] = (),
 ) -> EditedModel:
-    """The parts make the values that the `removed` nodes made. Their inner names are their own.
+    """The parts make the values that the `removed` nodes made. Their inner names get their keys.
 
     They also make the model's `intercepted` outputs, whose old values they read by new names.
     """
     model, gone = graph.model.clone(), set(removed)
     forget_shapes(model)
-    wanted = (*graph.outputs, *(name for part in parts for name in part.inputs))
+    wanted = (*graph.outputs, *(name for part in parts.values() for name in part.inputs))
     kept = set(needed_for(wanted, (node for node in graph.nodes if node not in gone)))
     pairs = zip(graph.nodes, list(model.graph), strict=True)
     model.graph.remove([clone for node, clone in pairs if node not in kept])
@@ -89,9 +89,9 @@ def spliced(
         model.graph.outputs[place] = onnx_ir.Value(name=name, type=old.type, shape=old.shape)
         old.name = new_name
     taken = {node.label for node in kept}
-    for number, part in enumerate(parts):
+    for key, part in parts.items():
         # Nodes are joined by the names of their values when the model is serialized.
-        added = onnx_ir.serde.deserialize_graph(_as_message(graph, part, f"@{number}", taken))
+        added = onnx_ir.serde.deserialize_graph(_as_message(graph, part, f"@{key}", taken))
         added.remove(nodes := list(added))
         model.graph.extend(nodes)
         for name in list(added.initializers):
