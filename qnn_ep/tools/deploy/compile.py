@@ -71,7 +71,9 @@ def compile_model(
             results = _optimum_folder(path, target, spans, inputs, per_chip[0], packaging, scratch)
         else:
             models = _models(Source(path, inputs, scratch, bound), target, spans, shapes)
-            packaging = packaging._replace(share_weights=packaging.share_weights and bool(shapes))
+            packaging = packaging._replace(
+                share_weights=packaging.share_weights and len(models) > 1
+            )
             results = [
                 result
                 for each in per_chip
