@@ -47,6 +47,7 @@ class Padding:
         values = {**self.before.values, **self.graph.values, **source.values}
         builder, inner = GraphBuilder(f"{HOST_NODES} edge", values), self.graph
         taken = {name: builder.new_name() for name in self.outputs}
+        builder.values |= {new: replace(values[old], name=new) for old, new in taken.items()}
         builder.nodes += (_renamed(node, taken) for node in self.before.nodes)
         names = {name: f"{name} padded" for name in inner.producers}
         for name in inner.inputs:  # The Reshape tells ONNX Runtime the fixed shape.
@@ -55,7 +56,9 @@ class Padding:
         builder.nodes += (_renamed(node, names) for node in inner.nodes)
         builder.nodes += (_renamed(node, taken) for node in self.after.nodes)
         for name, value in self.outputs.items():
-            y = after_checks(builder, taken.get(value, value), self.checks)
+            y = taken.get(value, value)
+            # A list of sizes stays plain, since shape inference misreads it after that Reshape.
+            y = y if value in self.before.producers else after_checks(builder, y, self.checks)
             builder.nodes.append(SourceNode("Identity", (y,), (name,), name=builder.new_name()))
         return replace(source, nodes=builder.nodes, values=builder.values)
 

@@ -133,6 +133,8 @@ def views_of(graph: OnnxGraph, criterion: Criterion, example: Feed) -> Iterator[
             yield TopClass(name, -1) if makers and y.ndim else Order(name)
         elif makers == [graph.producers.get(name)]:
             yield TopClass(name, makers[0].attributes.get("axis", -1))
+        elif y.size and y.min() >= 0 and np.allclose(y.sum(-1), 1):  # A Softmax, spelled out.
+            yield TopClass(name, -1)
         elif y.shape[2:] == (1, 1) and (makers or is_layer):
             yield TopClass(name, 1)
         elif y.ndim <= 3 and not (source and source.op in ("Conv", "ConvTranspose")):

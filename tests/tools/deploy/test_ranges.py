@@ -81,10 +81,11 @@ def test_a_decoder_keeps_its_interface_and_its_mask_follows(tmp_path, samples):
 def test_layers_on_both_sides_of_a_node_that_cannot_be_padded_are_on_the_npu(tmp_path):
     m = Model()
     x = m.Conv(m.input(normal(1, 4, 20), "x", [1, 4, "time"]), normal(8, 4, 3), strides=[2])
-    m.Conv(m.Add(x, m.Hardmax(x, axis=2)), normal(4, 8, 3, scale=0.2))
+    odd = m.Reshape(m.Hardmax(x, axis=2, name="odd"), m.Shape(x))
+    m.Conv(m.Add(x, odd), normal(4, 8, 3, scale=0.2))
     with pytest.warns(qnn_ep.QnnWarning, match="1 node will run on the CPU: Hardmax"):
         result, session = compiled(m, tmp_path, dims={"time": "8..50"})
-    assert "cannot be padded" in result.cpu_nodes["Hardmax_2"]
+    assert "cannot be padded" in result.cpu_nodes["odd"]
     assert result.partitions == 2
     for time in (8, 9, 33, 50):
         feed = {"x": normal(1, 4, time)}

@@ -104,6 +104,7 @@ def test_scores_survive_beside_boxes(tmp_path):
     ("head", "measures"),
     [
         (lambda m, x: m.Softmax(x), ["top_class"]),
+        (lambda m, x: m.Div(e := m.Exp(x), m.ReduceSum(e, [1])), ["top_class"]),
         (lambda m, x: m.Add(m.MatMul(x, normal(64, 10)), normal(10)), ["top_class"]),
         (lambda m, x: m.LayerNormalization(x, normal(64)), ["cosine"]),
         (lambda m, x: m.MatMul(x, normal(64, 1)), ["order"]),
