@@ -46,6 +46,16 @@ def ranged(graph: OnnxGraph, sizes: Sizes, sample: Feed, most_found: int | None)
     if (opset := graph.model.opset_imports[""]) < _LEAST_OPSET:
         raise InputError(f"ranges and a bound need opset {_LEAST_OPSET}, and the model has {opset}")
     bound = None if most_found is None else _bound(graph, most_found)
+    try:
+        return _ranged(graph, sizes, sample, bound)
+    except BackendError:
+        if not bound:
+            raise
+    # Some nodes cannot be padded from 0 or 1. The file then fails such a run, and says so.
+    return _ranged(graph, sizes, sample, bound._replace(least=2))
+
+
+def _ranged(graph: OnnxGraph, sizes: Sizes, sample: Feed, bound: Bound | None) -> Ranged:
     runs, typed = trial_runs(graph, sizes, sample, bound), typed_values(graph)
     blocked = _never_padded(graph, bound)
     of_weights = graph.static - graph.from_shapes

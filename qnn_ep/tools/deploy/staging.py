@@ -114,7 +114,9 @@ def _write(
         "ep.stop_share_ep_contexts": int(packaging.share_weights and is_last),
         "session.disable_cpu_ep_fallback": int(not (packaging.allow_cpu or model.has_host_nodes)),
     }
-    options = model.options(options if options.verify else replace(options, verify="always"))
+    if options.verify_mode == "auto":
+        options = replace(options, verify="always")  # Every sample counts.
+    options = model.options(options)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "one model is compiled twice")  # See `_annotate`.
         npu = Npu(model.edited or model.source, options, settings_for(model.dims, config))

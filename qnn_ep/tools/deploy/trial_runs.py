@@ -31,6 +31,7 @@ class Bound(NamedTuple):
 
     node: OnnxNode
     most: int
+    least: int = 0  # If the model runs with so few.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def trial_runs(graph: OnnxGraph, sizes: Sizes, sample: Feed, bound: Bound | None
 
     top, observed, drawn = bound.most if bound else 0, list[Feed](), list[Point]()
     most = required(feed_at(sizes.most, top), _words(sizes, sizes.most))
-    smallest = next(filter(None, (feed_at(sizes.least, n) for n in range(3 if bound else 1))), None)
+    few = range(bound.least, 3) if bound else range(1)
+    smallest = next(filter(None, (feed_at(sizes.least, count) for count in few)), None)
     least = required(smallest, _words(sizes, sizes.least))
     for point in _drawn(sizes):
         if len(observed) < len(_COUNTS) and (feed := feed_at(point, _COUNTS[len(observed)])):
@@ -84,11 +86,11 @@ def trial_runs(graph: OnnxGraph, sizes: Sizes, sample: Feed, bound: Bound | None
     required(most if len(observed) == len(_COUNTS) else None, "most sizes inside the ranges")
 
     # At an end of a range, a size may broadcast or be empty.
-    ends = [(sizes.least, 1), (sizes.nearest(drawn[0]), top // 2 + 1)]
+    ends = [(sizes.least, max(few[0], 1)), (sizes.nearest(drawn[0]), top // 2 + 1)]
     ends += [({name: span.least}, top) for name, span in sizes.ranges.items()] * (
         len(sizes.ranges) > 1
     )
-    checked = {_words(sizes, sizes.least, "none found" if bound else ""): least}
+    checked = {_words(sizes, sizes.least, "the fewest found" if bound else ""): least}
     for point, count in ends:
         words = _words(sizes, sizes.completed(point), f"{count} found" if bound else "")
         if words not in checked and (feed := feed_at(point, count)):

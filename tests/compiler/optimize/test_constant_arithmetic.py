@@ -33,7 +33,7 @@ def test_a_scale_moves_into_the_bias_too():
     assert "ElementWiseMultiply" not in check_optimization(m, "fold_scales")[0]
 
 
-@pytest.mark.parametrize(("factor", "size"), [(8.0, 1.0), (-0.5, 1.0), (1e-5, 1.0), (0.1, 1e-3)])
+@pytest.mark.parametrize(("factor", "size"), [(8.0, 1.0), (-0.5, 1.0), (1e-3, 1e-2), (0.1, 1e-3)])
 def test_a_scale_stays_if_it_could_leave_half_precision(factor, size):
     m = Model()
     m.Mul(m.MatMul(m.input(normal(4, 16, scale=8)), normal(16, 16, scale=size)), factor)
