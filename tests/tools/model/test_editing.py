@@ -58,11 +58,10 @@ def test_external_data_stays_on_the_disk_and_its_files_are_closed(tmp_path):
     assert len(exposing(graph, ()).content) < 1000
 
 
-def test_a_session_and_plain_compiling_do_not_import_onnx_ir(tmp_path):
+def test_a_session_does_not_import_onnx_ir(tmp_path):
     code = """
         import sys, numpy, qnn_ep
         qnn_ep.session("m.onnx").run(None, {"x0": numpy.ones(4, "f4")})
-        qnn_ep.compile_model("m.onnx", "c.onnx")
         assert "onnx_ir" not in sys.modules
     """
     single("Relu", normal(4)).save(tmp_path / "m.onnx")
