@@ -81,17 +81,17 @@ OrtEpFactory make_factory() {
     return guarded([&] { *ep = Provider::open(options).release(); });
   };
   factory.ReleaseEp = [](OrtEpFactory*, OrtEp* ep) { delete static_cast<Provider*>(ep); };
-  factory.ValidateCompiledModelCompatibilityInfo = [](OrtEpFactory*,
-                                                      const OrtHardwareDevice* const*, size_t,
-                                                      const char* info,
-                                                      OrtCompiledModelCompatibility* verdict) {
-    return guarded([&] {
-      *verdict = with_python([&] {
-        const auto rate = py::module_::import("qnn_ep.provider.context.compatibility").attr("rate_here");
-        return static_cast<OrtCompiledModelCompatibility>(rate(decode(info)).cast<int>());
-      });
-    });
-  };
+  factory.ValidateCompiledModelCompatibilityInfo =
+      [](OrtEpFactory*, const OrtHardwareDevice* const*, size_t, const char* info,
+         OrtCompiledModelCompatibility* verdict) {
+        return guarded([&] {
+          *verdict = with_python([&] {
+            const auto rate =
+                py::module_::import("qnn_ep.provider.context.compatibility").attr("rate_here");
+            return static_cast<OrtCompiledModelCompatibility>(rate(decode(info)).cast<int>());
+          });
+        });
+      };
   factory.CreateAllocator = [](OrtEpFactory*, const OrtMemoryInfo* info, const OrtKeyValuePairs*,
                                OrtAllocator** allocator) -> OrtStatus* {
     static OrtAllocator shared = make_shared_memory_allocator();
