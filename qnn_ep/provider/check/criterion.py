@@ -217,7 +217,8 @@ def _levels(powers: Array) -> Array:
 def _distinct(rows: Array) -> Array:
     """Padding and constant inputs repeat a row, in which some elements are small by chance."""
     marks = np.sqrt(rows) @ np.random.default_rng(0).standard_normal(rows.shape[1])
-    return rows[np.unique(marks.astype(np.float32).view(np.int32) >> 10, return_index=True)[1]]
+    leading_bits = marks.view(np.int64) >> 39  # 13 of the mantissa's, so that noise is ignored.
+    return rows[np.unique(leading_bits, return_index=True)[1]]
 
 
 def _has_outliers(found: Deviation) -> bool:
