@@ -136,7 +136,7 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize(("key", "given", "value"), VALUES, ids=str)
+@pytest.mark.parametrize(("key", "given", "value"), VALUES)
 def test_a_python_value_means_the_same_on_every_way_in(key, given, value):
     options = parse_options({key: given})
     assert options == replace(Options(), **{key: value})
