@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         state,
     )
     from qnn_ep.saver.recording import get_recorder_path, record
+    from qnn_ep.tools.chat.quantize import ChatQuantization, quantize_chat
     from qnn_ep.tools.deploy.compile import compile_model
     from qnn_ep.tools.deploy.records import Compiled
     from qnn_ep.tools.diagnose.compare import Comparison, compare
@@ -37,12 +38,12 @@ if TYPE_CHECKING:
     from qnn_ep.tools.quantize.result import Quantization
 
 __all__ = [
-    "BackendError", "Comparison", "Compiled", "Const", "Emitter", "Error", "Event", "Explanation",
-    "InputError", "Op", "OpDef", "OptionError", "PartitionState", "Profile", "QnnWarning",
-    "Quantization", "Report", "SessionState", "Tensor", "Unsupported", "add_listener", "builder",
-    "compare", "compile_model", "explain", "get_ep_name", "get_ep_names", "get_library_path",
-    "get_recorder_path", "profile", "quantize", "record", "register", "remove_builder",
-    "remove_listener", "report", "require", "session", "state",
+    "BackendError", "ChatQuantization", "Comparison", "Compiled", "Const", "Emitter", "Error",
+    "Event", "Explanation", "InputError", "Op", "OpDef", "OptionError", "PartitionState", "Profile",
+    "QnnWarning", "Quantization", "Report", "SessionState", "Tensor", "Unsupported", "add_listener",
+    "builder", "compare", "compile_model", "explain", "get_ep_name", "get_ep_names",
+    "get_library_path", "get_recorder_path", "profile", "quantize", "quantize_chat", "record",
+    "register", "remove_builder", "remove_listener", "report", "require", "session", "state",
 ]  # fmt: skip
 
 # Searched in this order, on first use of a name: pytest imports the package in every user's suite.
@@ -60,6 +61,7 @@ _HOMES = (
     "tools.diagnose.profile",
     "tools.diagnose.report",
     "tools.quantize.quantize",
+    "tools.chat.quantize",
 )
 
 

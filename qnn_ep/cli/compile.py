@@ -43,6 +43,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="give each of several graphs its own copy of the weights, as the emulator needs",
     )
+    parser.add_argument(
+        "--max-binary-mb",
+        type=int,
+        metavar="MB",
+        help="cut a chat model into binaries of at most this size (default: 1000)",
+    )
     parser.add_argument("--embed", action="store_true", help="put the binary inside the model")
     parser.add_argument("--no-cpu", action="store_true", help="fail if a node stays on the CPU")
     parser.add_argument(
@@ -70,6 +76,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
         shapes=args.shapes or None,
         share_weights=not args.no_share,
         tune=args.tune,
+        max_binary_mb=args.max_binary_mb,
         **options.as_text(),
     )
     entries = []
@@ -77,11 +84,15 @@ def run(args: argparse.Namespace, out: Output) -> int:
         if result.tuning:
             _print_tuning(result.tuning, out)
         _print(result, out)
-        left_out = ("others",) if result.tuning else ("others", "tuning")
+        left_out = {"others", "token_step", *["tuning"] * (not result.tuning)}
         entries.append({key: x for key, x in asdict(result).items() if key not in left_out})
     for manifest in dict.fromkeys(filter(None, (x.manifest for x in (first, *first.others)))):
         out.line(f"{manifest}: the manifest, from which an app picks a file")
-    out.result({"ok": True, "compiled": entries})
+    if step := first.token_step:
+        row = (*(f"{n:,}" for n in (step.cycles, step.floor, step.uncosted)), "one token")
+        out.table(("cycles", "floor", "uncosted ops", ""), [row])
+        out.line(f"That is the compiler's estimate for {chip(step.estimated_for).name}.")
+    out.result({"ok": True, "compiled": entries} | ({"token_step": asdict(step)} if step else {}))
     return 0
 
 

@@ -68,7 +68,7 @@ def product_operands(b: Emitter, node: Node, inputs: list[Tensor], needs: Needs)
     # HTP rounds 8-bit weights afresh if they lie more than 127 steps from their zero point.
     has_window = node.op is Op.Conv2d and w.shape[:2] != (1, 1)
     small = _SMALL_CONVOLUTION if has_window else _SMALL_PRODUCT
-    cheap = _multiplications(node) <= (small if wide else _TINY_PRODUCT)
+    cheap = multiplications(node) <= (small if wide else _TINY_PRODUCT)
     exact = wide_weights and needs.exact and cheap and (wide or w.is_constant)
     if not w.is_constant:
         w = _live_weights(b, w, exact, wide_weights)
@@ -85,7 +85,7 @@ def product_operands(b: Emitter, node: Node, inputs: list[Tensor], needs: Needs)
     return [x, w, *(_product_bias(x, w, c) for c in bias)]
 
 
-def _multiplications(node: Node) -> int:
+def multiplications(node: Node) -> int:
     x, w = node.inputs[:2]
     axis = channel_axis(node)
     return node.output.size * (x.shape[-1] if axis is None else w.size // w.shape[axis])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from qnn_ep._util import progress
@@ -14,16 +13,17 @@ from qnn_ep._util.scratch import scratch_folder
 from qnn_ep.compiler.registry import user_builders
 from qnn_ep.errors import InputError
 from qnn_ep.ir.chips import chip
-from qnn_ep.options import Options, kinds, parse_options, parse_value
-from qnn_ep.tools.deploy.genai_folder import CONFIG, compile_genai_folder
+from qnn_ep.options import Options, integer, kinds, parse_options, parse_value
+from qnn_ep.tools.chat.compile import DEFAULT_MAX_BINARY_MB, compile_chat
+from qnn_ep.tools.chat.config import CONFIG
 from qnn_ep.tools.deploy.manifest import write_manifest
 from qnn_ep.tools.deploy.optimum_folder import models_of_folder
 from qnn_ep.tools.deploy.preparation import Inputs, Source
 from qnn_ep.tools.deploy.records import Compiled, ModelToCompile, Packaging
 from qnn_ep.tools.deploy.spans import GivenSize, Span, span_sets, spans_of
 from qnn_ep.tools.deploy.tuning import Tuning, tuned
-from qnn_ep.tools.deploy.writing import compile_together, copy_beside, files_beside
-from qnn_ep.tools.model.files import FilePath, files_read
+from qnn_ep.tools.deploy.writing import MOST_BINARY_MB, compile_together
+from qnn_ep.tools.model.files import FilePath, copy_beside, files_beside, files_read
 from qnn_ep.tools.model.inputs import draw_inputs
 
 
@@ -40,6 +40,7 @@ def compile_model(
     shapes: str | Iterable[Mapping[str, GivenSize]] | None = None,
     share_weights: bool = True,
     tune: bool = False,
+    max_binary_mb: int | None = None,
     **options: object,
 ) -> Compiled:
     """Write `model` as an EPContext model at `out`, replacing it only if all goes well.
@@ -59,6 +60,12 @@ def compile_model(
         raise InputError("tune and several socs need a child process, which lacks your builders")
     if path.is_dir() and (shapes is not None or bound is not None or tune or len(per_chip) > 1):
         raise InputError("--shapes, --bound, --tune and a second --soc go with one ONNX file")
+    if max_binary_mb is not None and not (path / CONFIG).exists():
+        raise InputError("--max-binary-mb goes with a folder of onnxruntime-genai's")
+    limit = DEFAULT_MAX_BINARY_MB if max_binary_mb is None else max_binary_mb
+    limit = parse_value("max_binary_mb", limit, integer("megabytes", 1))
+    if limit > MOST_BINARY_MB:
+        raise InputError(f"a binary can have at most {MOST_BINARY_MB:,} MB, not {limit:,}")
     spans, packaging = (
         spans_of(dims or {}),
         Packaging(embed, allow_cpu, share_weights and not embed),
@@ -66,7 +73,12 @@ def compile_model(
 
     with scratch_folder() as scratch:
         if (path / CONFIG).exists():
-            results = _genai_folder(path, target, spans, inputs, per_chip[0], packaging)
+            if inputs is not None or any(span.is_range for span in spans.values()):
+                raise InputError(
+                    "a folder of onnxruntime-genai's takes neither --inputs nor ranges"
+                )
+            sizes = {name: span.most for name, span in spans.items()}
+            results = compile_chat(path.absolute(), target, sizes, limit, per_chip[0], packaging)
         elif path.is_dir():
             results = _optimum_folder(path, target, spans, inputs, per_chip[0], packaging, scratch)
         else:
@@ -127,22 +139,6 @@ def _tuning(model: ModelToCompile, options: Options) -> Tuning:
     assert model.sizes
     feed = model.samples[0] if model.samples else draw_inputs(model.sizes.specs, model.sizes.most)
     return tuned(model.edited or model.source, model.options(options), feed, model.dims)
-
-
-def _genai_folder(
-    folder: Path,
-    out: Path,
-    spans: Mapping[str, Span],
-    inputs: Inputs,
-    options: Options,
-    packaging: Packaging,
-) -> list[Compiled]:
-    if inputs is not None or any(span.is_range for span in spans.values()):
-        raise InputError("a folder of onnxruntime-genai's takes neither --inputs nor ranges")
-    sizes = {name: span.most for name, span in spans.items()}
-    compile_models = partial(compile_together, options=options, packaging=packaging)
-    with progress.step(f"Compiling {folder.name}"):
-        return compile_genai_folder(folder.absolute(), out, sizes, compile_models)
 
 
 def _optimum_folder(

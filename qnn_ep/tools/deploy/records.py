@@ -16,6 +16,16 @@ from qnn_ep.tools.model.samples import Samples
 
 
 @dataclass(frozen=True, slots=True)
+class TokenStep:
+    """The compiler's estimate for one token of a chat model, summed over the parts."""
+
+    cycles: int
+    uncosted: int  # Ops that the estimate leaves out.
+    floor: int  # The cycles that reading the weights and the cache takes.
+    estimated_for: int  # A SoC.
+
+
+@dataclass(frozen=True, slots=True)
 class Compiled:
     files: tuple[Path, ...]  # The model, then the files that must stay beside it.
     soc_model: int
@@ -34,6 +44,7 @@ class Compiled:
     stock_sqnr_db: float | None = None  # On Qualcomm's provider. None if it did not run there.
     notes: tuple[str, ...] = ()
     manifest: Path | None = None
+    token_step: TokenStep | None = None  # In the first result for a chat model, on x86-64.
 
 
 class ModelToCompile(NamedTuple):

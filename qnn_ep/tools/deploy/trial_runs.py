@@ -11,11 +11,10 @@ import numpy as np
 
 from qnn_ep.errors import InputError
 from qnn_ep.ir.source.cpu import ORT_ERRORS
-from qnn_ep.ir.source.slicing import needed_for
-from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.deploy.sizes import Point, Sizes
+from qnn_ep.tools.measure.piece import Piece
 from qnn_ep.tools.measure.runners import Cpu
-from qnn_ep.tools.model.editing import cut, serialized
+from qnn_ep.tools.model.editing import serialized
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode
 from qnn_ep.tools.model.inputs import Feed
 
@@ -45,7 +44,7 @@ class TrialRuns:
     checked: Mapping[str, Feed]  # By a description of their sizes.
 
     def tensors(self, names: Sequence[str], feed: Feed) -> Feed:
-        return _run(self.graph, names, feed)
+        return Piece(self.graph, names).run(feed)
 
 
 def trial_runs(graph: OnnxGraph, sizes: Sizes, sample: Feed, bound: Bound | None) -> TrialRuns:
@@ -62,7 +61,7 @@ def trial_runs(graph: OnnxGraph, sizes: Sizes, sample: Feed, bound: Bound | None
                 cpu.infer(feed)
                 return feed
             feed |= _with_count(graph, bound.node, feed, count)
-            _run(graph, graph.outputs, feed)
+            Piece(graph, graph.outputs).run(feed)
         except ORT_ERRORS as error:
             failure = error
             return None
@@ -119,18 +118,7 @@ def _drawn(sizes: Sizes) -> Iterator[Point]:
 def _with_count(graph: OnnxGraph, node: OnnxNode, feed: Feed, count: int) -> Feed:
     """The node's result, had it made so many elements. They are cut off or repeated."""
     (made,), axis = node.outputs, SIZED_BY_DATA[node.op]
-    real = _run(graph, [made], feed)[made]
+    real = Piece(graph, [made]).run(feed)[made]
     if count and not real.shape[axis]:
         raise InputError(f"'{node.label}' is empty on these inputs; give others")
     return {made: real.take(np.minimum(np.arange(count), real.shape[axis] - 1), axis)}
-
-
-def _run(graph: OnnxGraph, names: Sequence[str], feed: Mapping[str, Array]) -> Feed:
-    known = dict(feed)
-    if wanted := [name for name in names if name not in feed]:
-        nodes = (node for node in graph.nodes if feed.keys().isdisjoint(node.outputs))
-        model, inputs = cut(graph, needed_for(wanted, nodes), wanted, feed)
-        for output in model.graph.outputs:
-            output.shape = None  # It was declared for the size that the model itself makes.
-        known |= Cpu(serialized(model, graph)).infer(inputs)
-    return {name: known[name] for name in names}

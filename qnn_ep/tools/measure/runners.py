@@ -10,6 +10,10 @@ import numpy as np
 import onnxruntime as ort
 
 from qnn_ep import api
+from qnn_ep.backend.backend import target_of
+from qnn_ep.backend.discovery import find_backend
+from qnn_ep.backend.library import load_library
+from qnn_ep.ir.chips import Chip, chip
 from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.tensor import Array
 from qnn_ep.options import Options
@@ -20,6 +24,12 @@ if TYPE_CHECKING:
     from qnn_ep.provider.session import Session
 
 Runnable: TypeAlias = Path | bytes | EditedModel
+
+
+def chip_for(options: Options) -> Chip:
+    """The one that a session with these options compiles for."""
+    library = load_library(find_backend(options.backend_path or options.backend_type or "htp"))
+    return chip(target_of(library, options).soc)
 
 
 class Runner:

@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from qnn_ep.errors import InputError
 from qnn_ep.ir.source.cpu import ORT_ERRORS
+from qnn_ep.ir.source.slicing import needed_for
 from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.model.files import EditedModel, source_and_config
 from qnn_ep.tools.model.graph import OnnxGraph, OnnxNode, array_of
@@ -137,19 +138,38 @@ def cut(
     return model, feed
 
 
+def tidied(model: onnx_ir.Model, folder: Path | None) -> OnnxGraph:
+    """After an edit: in order, and without the nodes and weights that no output needs."""
+    graph = model.graph
+    graph.sort()
+    nodes = OnnxGraph(model, folder).nodes
+    unused = set(nodes).difference(needed_for((str(y.name) for y in graph.outputs), nodes))
+    graph.remove([node.definition for node in unused], safe=True)
+    for name, x in list(graph.initializers.items()):
+        if not (x.uses() or x.is_graph_input() or x.is_graph_output()):
+            del graph.initializers[name]
+    return OnnxGraph(model, folder)
+
+
+def appended(path: Path, array: Array) -> onnx_ir.ExternalTensor:
+    """The array as external data, at the end of a file."""
+    with path.open("ab") as file:
+        offset, length = file.tell(), file.write(np.ascontiguousarray(array).data)
+    return onnx_ir.ExternalTensor(
+        path.name, offset, length, onnx_ir.DataType.from_numpy(array.dtype),
+        shape=onnx_ir.Shape(array.shape), name="", base_dir=path.parent,
+    )  # fmt: skip
+
+
 def with_constants(
     graph: OnnxGraph, constants: Iterable[tuple[str, Array]], file_name: str
 ) -> OnnxGraph:
     """With other values for some float32 weights, which go to a file in the graph's folder."""
     assert graph.folder
     model, values = cloned(graph)
-    with (graph.folder / file_name).open("wb") as file:
-        for name, array in constants:
-            offset, length = file.tell(), file.write(np.asarray(array, "<f4").tobytes())
-            values[name].const_value = onnx_ir.ExternalTensor(
-                file_name, offset, length, onnx_ir.DataType.FLOAT,
-                shape=onnx_ir.Shape(array.shape), name=name, base_dir=graph.folder,
-            )  # fmt: skip
+    (path := graph.folder / file_name).unlink(missing_ok=True)
+    for name, array in constants:
+        values[name].const_value = appended(path, np.asarray(array, "<f4"))
     return OnnxGraph(model, graph.folder)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import onnx
 
 FilePath: TypeAlias = str | os.PathLike[str]
+_BESIDE_THE_MODEL = (".jinja", ".json", ".model", ".spm", ".txt")  # Configuration and tokenizer.
 
 
 class EditedModel(NamedTuple):
@@ -48,6 +50,17 @@ def files_read(*sources: object) -> Iterator[Path]:
         if isinstance(source, str | os.PathLike):
             path = Path(source).expanduser()
             yield from path.glob("**/input_*.pb") if path.is_dir() else (path, *_companions(path))
+
+
+def files_beside(folder: Path) -> list[Path]:
+    """Those that an app needs from a folder besides the models."""
+    return [x for x in sorted(folder.iterdir()) if x.suffix in _BESIDE_THE_MODEL and x.is_file()]
+
+
+def copy_beside(files: Iterable[Path], out: Path) -> None:
+    for file in files:
+        with output_file(out / file.name, [file]) as partial:
+            shutil.copyfile(file, partial)
 
 
 def files_written_by(options: Options) -> Iterable[Path]:

@@ -13,12 +13,12 @@ from qnn_ep._util import progress
 from qnn_ep._util.files import check_writable, refuse_overwriting
 from qnn_ep._util.scratch import scratch_folder
 from qnn_ep._util.text import count
-from qnn_ep.backend.backend import target_of
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.backend.library import load_library
 from qnn_ep.errors import InputError, QnnWarning
 from qnn_ep.ir import chips
 from qnn_ep.options import Options
+from qnn_ep.tools.measure.runners import chip_for
 from qnn_ep.tools.measure.subject import Subject
 from qnn_ep.tools.model.editing import with_constants
 from qnn_ep.tools.model.files import FilePath, files_read, output_file
@@ -138,10 +138,9 @@ def quantize_file(
 def _chip(given: Options) -> chips.Chip:
     if given.backend_type not in (None, "htp"):
         raise InputError("quantize judges on HTP; leave backend_type unset")
-    library = load_library(find_backend(given.backend_path or "htp"))
-    if library.is_on_device:
+    if load_library(find_backend(given.backend_path or "htp")).is_on_device:
         raise InputError("quantize needs the estimates of Qualcomm's emulator; run it on x86-64")
-    return chips.chip(target_of(library, given).soc)
+    return chip_for(given)
 
 
 def _calibrated(found: Hoisted, apart: Collection[str]) -> QdqWriter:

@@ -81,7 +81,8 @@ def activation_ranges(
             whole = Range(min(ends.low, *needed), max(ends.high, *needed))
             ranges[each] = dict.fromkeys((8, 16), whole)
         elif any(ends):
-            ranges[each] = {8: _least_error(ends, counts[each]), 16: _widened(graph, each, ends)}
+            op = maker.op if (maker := graph.producers.get(each.names[0])) else ""
+            ranges[each] = {8: _least_error(ends, counts[each]), 16: widened(ends, op)}
     return ranges
 
 
@@ -97,10 +98,14 @@ def _least_error(seen: Range, counts: Array) -> Range:
     return Range(float(lows[low]), float(highs[high]))
 
 
-def _widened(graph: OnnxGraph, activation: Activation, seen: Range) -> Range:
-    maker = graph.producers.get(activation.names[0])
-    if maker and maker.op in _BOUNDED:
-        return Range(*_BOUNDED[maker.op])
-    if maker and maker.op == "Clip":  # The range takes the place of the node.
+def range_of(x: Array) -> Range:
+    return Range(float(x.min()), float(x.max()))
+
+
+def widened(seen: Range, op: str = "") -> Range:
+    """The 16-bit range for the result of an op."""
+    if op in _BOUNDED:
+        return Range(*_BOUNDED[op])
+    if op == "Clip":  # The range takes the place of the node.
         return seen
     return Range(seen.low * _HEADROOM, seen.high * _HEADROOM)

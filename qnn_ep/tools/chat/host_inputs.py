@@ -1,0 +1,93 @@
+"""What the CPU works out for each window of tokens: positions, masks and rotary rows.
+
+onnxruntime-genai counts a window's padding as tokens, so its positions are wrong from the second
+prompt on. The true count is therefore kept in one more layer of the cache, which starts as zeros
+with each generator.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+import onnx_ir
+from onnx_ir import Value
+
+from qnn_ep.ir.tensor import Array
+from qnn_ep.tools.chat.config import PADDING_TOKEN
+from qnn_ep.tools.model.node_writer import NodeWriter, Steps
+
+_INT64 = onnx_ir.DataType.INT64
+_BASE = 128  # Of the count's digits, which any type of cache holds exactly.
+_DIGITS = _BASE ** np.arange(3)
+
+
+class HostInputs:
+    """`for_npu` has the values that the NPU's graphs read."""
+
+    def __init__(self, add: NodeWriter, ids: Value, counter: Value, context: int) -> None:
+        self._add, self._counter, self._context = add, counter, context
+        self.for_npu: list[Value] = []
+        self.mask, self.key_places, self.value_places = map(
+            cache, (self._mask, self._key_places, self._value_places)
+        )
+        ids = add.Cast(add.Reshape(ids, [-1]), to=_INT64)
+        self._offsets = add.Range(0, add.Size(ids), 1)
+        is_real = add.Cast(add.Not(add.Equal(ids, PADDING_TOKEN)), to=_INT64)
+        count = add.ReduceSum(is_real, keepdims=0)
+        self._digit_places = np.outer(np.arange(len(_DIGITS)), [0, 0, 1, 0])
+        digits = add.Cast(add.GatherND(counter, self._digit_places), to=_INT64)
+        self._start = add.ReduceSum(add.Mul(digits, _DIGITS), keepdims=0)
+        end = add.Add(self._start, count)
+        # ONNX has no assertion. A Gather out of range fails, and the error has the node's name.
+        check = add.node("Gather", [0], add.Cast(add.Greater(end, context), to=_INT64))
+        check.name = f"the chat is longer than the context of {context} tokens"
+        self._start, self._end = (add.Add(x, check.outputs[0]) for x in (self._start, end))
+        self.last_row = add.Reshape(add.Sub(count, 1), [1])
+        # Padding is written too, and later overwritten. No token reads the cache's last row.
+        self._positions = add.Min(add.Add(self._start, self._offsets), context - 1)
+
+    def counted(self) -> Value:
+        """The counter after this window."""
+        add = self._add
+        digits = add.Cast(add.Mod(add.Div(self._end, _DIGITS), _BASE), to=self._counter.dtype)
+        return add.ScatterND(self._counter, self._digit_places, digits)
+
+    def rows_of(self, table: Array, steps: Steps | None) -> Value:
+        """As [1, tokens, 1, channels]."""
+        add = self._add
+        if steps:
+            table = np.rint(table / steps.scale + steps.zero_point).astype(steps.zero_point.dtype)
+        rows = add.Gather(table[None, :, None], self._positions, axis=1)
+        self.for_npu.append(rows)
+        return rows
+
+    def _mask(self, group: int, window: int, lowest: float, steps: Steps | None) -> Value:
+        """As [1, 1, group * tokens, context + tokens]. A `window` under 1 is no limit."""
+        add, cached = self._add, np.arange(self._context)
+        # An empty row of the cache counts as one of the far future.
+        cached = add.Where(add.Less(cached, self._start), cached, 2 * self._context + (1 << 20))
+        own = add.Add(self._start, self._offsets)
+        behind = add.Sub(add.Reshape(own, [1, 1, -1, 1]), add.Concat(cached, own, axis=0))
+        is_seen = add.Greater(behind, -1)
+        is_seen = add.And(is_seen, add.Less(behind, window)) if window > 0 else is_seen
+        mask = add.Where(is_seen, 0.0, lowest)
+        mask = add.Tile(add.quantized(mask, steps) if steps else mask, [1, 1, group, 1])
+        self.for_npu.append(mask)
+        return mask
+
+    def _value_places(self, heads: int) -> Value:
+        """The indices of a ScatterND with new values of [1, heads, tokens, head size]."""
+        add, by_head = self._add, np.arange(heads).reshape(1, -1, 1, 1) * [0, 1, 0]
+        return add.Add(by_head, add.Mul(add.Reshape(self._positions, [-1, 1]), [0, 0, 1]))
+
+    def _key_places(self, heads: int, size: int) -> Value:
+        """The same for new keys of [1, heads, head size, tokens].
+
+        onnxruntime-genai gives keys the shape of values, so their buffer is only read transposed.
+        """
+        add, by_head = self._add, np.arange(heads).reshape(1, -1, 1, 1, 1) * [0, 1, 0, 0]
+        starts = np.arange(size).reshape(-1, 1, 1) * self._context
+        flat = add.Add(starts, add.Reshape(self._positions, [-1, 1]))
+        row, column = add.Div(flat, size), add.Mod(flat, size)
+        return add.Add(by_head, add.Add(add.Mul(row, [0, 0, 1, 0]), add.Mul(column, [0, 0, 0, 1])))

@@ -1,0 +1,94 @@
+"""Writes a calibrated decoder in its quantized form, which the CPU provider runs too."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx_ir
+from onnx_ir import Node, Value
+
+from qnn_ep.ir.source.kinds import MOVES
+from qnn_ep.tools.chat.cache_encoding import SCORES, CacheEncoding
+from qnn_ep.tools.chat.calibration import Calibration
+from qnn_ep.tools.chat.decoder import Decoder
+from qnn_ep.tools.chat.gptq import in_8_bits
+from qnn_ep.tools.chat.weight_store import Stored, WeightStore, matrix_of
+from qnn_ep.tools.model.editing import cloned, tidied
+from qnn_ep.tools.model.graph import OnnxNode, array_of
+from qnn_ep.tools.model.node_writer import MICROSOFT, NodeWriter, Steps, reroute
+from qnn_ep.tools.quantize.statistics import widened
+
+
+class QdqWriter:
+    def __init__(self, decoder: Decoder, calibration: Calibration, store: WeightStore) -> None:
+        self._decoder, self._found, self._store = decoder, calibration, store
+        self._nodes = [node for each in (*decoder.layers, decoder.head) for node in each.nodes]
+        self._wide = cache(self._in_8_bits)
+        self._table = cache(self._table_in_8_bits)
+
+    def write(self, narrow: Collection[str]) -> Decoder:
+        """The products in `narrow` get 4-bit weights, and all others 8-bit ones."""
+        graph, found = self._decoder.graph, self._found
+        model, values = cloned(graph)
+        steps = self._activation_steps()
+        for number, (name, own) in enumerate(steps.items()):
+            x, uses = values[name], list(values[name].uses())
+            add = NodeWriter(model.graph, f"rounding_{number}")
+            reroute(x, add.rounded(x, own), uses)
+        for node in (*self._decoder.embedding.nodes, *self._nodes):
+            add = NodeWriter(model.graph, f"{node.label}/quantized")
+            made = values[node.outputs[0]].producer()
+            assert made
+            if node.label in found.caches:
+                _encode_cache(add, made, found.caches[node.label])
+            elif node.op == "Gather" and matrix_of(graph, node.reads[0]) is not None:
+                self._look_up(add, node, made)
+            elif node.op == "MatMul" and matrix_of(graph, node.reads[1]) is not None:
+                w = found.narrow[node.label] if node.label in narrow else self._wide(node.reads[1])
+                y = add.MatMulNBits(made.inputs[0], *w[:2], domain=MICROSOFT, **w.attributes)
+                reroute(made.outputs[0], y)
+        written = tidied(model, self._store.folder)
+        for x in model.graph.initializers.values():
+            if isinstance(kept := x.const_value, onnx_ir.ExternalTensor) and (
+                kept.base_dir != self._store.folder
+            ):
+                x.const_value = self._store.keep(array_of(kept))
+        return Decoder(self._decoder.config, tidied(model, written.folder))
+
+    def _activation_steps(self) -> dict[str, Steps]:
+        first, ranges = self._decoder.embedding.output, self._found.ranges
+        steps = {first: Steps.covering(*widened(ranges[first]))}
+        for node in self._nodes:
+            for name in filter(ranges.__contains__, node.outputs):
+                is_moved = node.op in MOVES and node.reads[0] in steps
+                own = Steps.covering(*widened(ranges[name], node.op))
+                steps[name] = steps[node.reads[0]] if is_moved else own
+        return steps
+
+    def _in_8_bits(self, name: str) -> Stored:
+        return self._store.product(in_8_bits(np.asarray(matrix_of(self._decoder.graph, name))))
+
+    def _table_in_8_bits(self, name: str) -> tuple[Any, Any]:
+        rounded = in_8_bits(np.asarray(matrix_of(self._decoder.graph, name)).T)
+        return self._store.keep(rounded.steps.T), self._store.keep(rounded.scales.T)
+
+    def _look_up(self, add: NodeWriter, node: OnnxNode, made: Node) -> None:
+        if not node.attributes.get("axis"):
+            steps, scales = (add.Gather(x, made.inputs[1]) for x in self._table(node.reads[0]))
+            reroute(made.outputs[0], add.Mul(add.Cast(steps, to=onnx_ir.DataType.FLOAT), scales))
+
+
+def _encode_cache(add: NodeWriter, attention: Node, found: CacheEncoding) -> None:
+    q, k, v = attention.inputs[:3]
+    assert isinstance(k, Value) and isinstance(v, Value)  # noqa: PT018
+    q = add.rounded(add.Mul(q, found.query_factors), Steps.covering(*found.queries))
+    if found.key_centres is not None:
+        k = add.rounded(add.Sub(k, found.key_centres), Steps.covering(*found.centred_keys))
+        k = add.Mul(k, found.key_factors)
+    for index, x in enumerate((q, add.rounded(k, found.keys), add.rounded(v, found.values))):
+        attention.replace_input_with(index, x)
+    attention.attributes.add(onnx_ir.AttrFloat32("scale", 1.0))
+    attention.metadata_props[SCORES] = " ".join(map(str, found.scores))

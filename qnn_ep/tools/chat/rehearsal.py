@@ -1,0 +1,55 @@
+"""A short chat on the CPU provider. It checks the fixed form, and gives each stage its samples."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qnn_ep.errors import InputError
+from qnn_ep.ir.sqnr import sqnr
+from qnn_ep.tools.chat.config import PADDING_TOKEN
+from qnn_ep.tools.chat.decoder import Decoder
+from qnn_ep.tools.chat.fixed_cache import FixedDecoder
+from qnn_ep.tools.measure.piece import Piece
+from qnn_ep.tools.model.inputs import Feed
+
+# The two forms round differently, which leaves 25 dB or more. Wrong positions leave much less.
+_ALIKE_DB = 15.0
+
+
+class Rehearsal(NamedTuple):
+    """Each run has the model's inputs, and every tensor that passes between two stages."""
+
+    windows: list[Feed]  # A full one, and one with padding.
+    token: Feed
+
+
+def rehearse(decoder: Decoder, fixed: FixedDecoder, window: int) -> Rehearsal:
+    graph, counts = fixed.graph, [window, window // 2, 1]
+    tokens = np.random.default_rng(0).integers(decoder.config.vocabulary, size=sum(counts))
+    inputs = {str(x.name): x for x in graph.model.graph.inputs}
+    cache = {
+        past: np.zeros(inputs[past].shape.numpy(), inputs[past].dtype.numpy())  # type: ignore[union-attr]
+        for past in fixed.caches
+    }
+    runs = []
+    for ids, length in zip(np.split(tokens, np.cumsum(counts)), (window, window, 1), strict=False):
+        padded = np.pad(ids, (0, length - len(ids)), constant_values=PADDING_TOKEN)
+        known = cache | {decoder.ids: decoder.feed(padded)[decoder.ids]}
+        known |= Piece(graph, [decoder.embedding.output, *fixed.for_npu]).run(known)
+        for layer in decoder.layers:
+            known |= Piece(graph, fixed.outputs_of([layer])).run(known)
+        known |= Piece(graph, [fixed.last_token, *fixed.caches.values()]).run(known)
+        cache = {past: known[present] for past, present in fixed.caches.items()}
+        runs.append(known)
+
+    (whole,) = decoder.before_head(tokens[None])
+    both = np.concatenate([whole[:, -1:], runs[-1][fixed.last_token]], 1)
+    (logits,) = Piece(decoder.graph, [decoder.logits]).run({decoder.head.input: both}).values()
+    if not (alike := sqnr(*logits[0])) >= _ALIKE_DB:
+        raise InputError(
+            f"'{decoder.config.model_path}' gives other logits with a fixed cache ({alike:.1f} dB); "
+            "it must count positions from 0, and mask only what comes later"
+        )
+    return Rehearsal(runs[:2], runs[2])

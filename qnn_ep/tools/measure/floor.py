@@ -1,0 +1,51 @@
+"""The fewest cycles that a graph could take: to multiply, or to read what it multiplies by."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from qnn_ep.compiler.quantize.operands import multiplications
+from qnn_ep.ir.chips import chip
+from qnn_ep.ir.graph import Graph, Node
+from qnn_ep.ir.ops import CONTRACTIONS
+from qnn_ep.ir.tensor import Tensor
+
+
+class _Rates(NamedTuple):
+    """In a cycle, as the compiler estimates single large products. See benchmarks/rates.py."""
+
+    bytes_read: float
+    half: float  # Multiplications, by the type of the activations.
+    wide: float
+    narrow: float
+
+
+_RATES = {73: _Rates(30.5, 1754, 7000, 14000)}
+
+
+def floors(graph: Graph, soc: int) -> list[int]:
+    """For each node. Weights and inputs are read once, by the first node that needs them."""
+    rates = _RATES.get(chip(soc).architecture, _RATES[73])
+    unread = {x for node in graph.nodes for x in node.inputs if x.is_constant}
+    unread.update(graph.inputs.values())
+    found = []
+    for node in graph.nodes:
+        is_product = node.op in CONTRACTIONS
+        # Another op may need only a little of a table.
+        read = [x for x in node.inputs if x in unread and (is_product or not x.is_constant)]
+        unread.difference_update(read)
+        reading = sum(map(_bytes, read)) / rates.bytes_read
+        found.append(round(max(reading, _multiplying(node, rates) if is_product else 0)))
+    return found
+
+
+def _bytes(x: Tensor) -> float:
+    if x.encoding:
+        return x.size * (x.encoding.bits or 8 * x.dtype.itemsize) / 8
+    return x.size * (2 if x.is_float and x.is_constant else x.dtype.itemsize)
+
+
+def _multiplying(node: Node, rates: _Rates) -> float:
+    x = node.inputs[0]
+    rate = rates.half if x.is_float else rates.wide if x.dtype.itemsize == 2 else rates.narrow
+    return multiplications(node) / rate
