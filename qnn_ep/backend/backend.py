@@ -39,7 +39,7 @@ from qnn_ep.backend.status import (
     WorkerHasNoDevice,
 )
 from qnn_ep.backend.validator import Validator
-from qnn_ep.errors import OptionError, QnnWarning
+from qnn_ep.errors import BackendError, OptionError, QnnWarning
 from qnn_ep.ir import chips
 from qnn_ep.ir.graph import Graph
 from qnn_ep.ir.target import Target
@@ -193,13 +193,29 @@ class Backend:
         """None if there is no worker to finalize it."""
         if not self._worker:
             return None
+        arguments = self._setup, name, configs.graph_configs(self.options, self.target, graph)
+        return self._call_with(graph, "finalize", arguments)
+
+    def estimate(self, graph: Graph, soc: int) -> tuple[int, int] | None:
+        """Its cycles and uncosted ops on a chip that has estimates. Only the emulator makes them."""
+        if not self._worker or not self.target.is_emulated:
+            return None
+        target = Target("htp", soc, vtcm_limit=min(self.target.vtcm_mb, chips.chip(soc).vtcm_mb))
+        setup = self._setup._replace(device_configs=configs.device_configs(self.options, target))
+        arguments = setup, configs.graph_configs(self.options, target, graph)
+        with suppress(Refused, BackendError), self._giving_way():
+            events = dict(self._call_with(graph, "estimate", arguments).result())
+            if profile.ESTIMATED_CYCLES in events:
+                return events[profile.ESTIMATED_CYCLES], events.get(profile.UNCOSTED_OPS, 0)
+        return None
+
+    def _call_with(self, graph: Graph, function: str, arguments: object) -> WorkerCall:
         from qnn_ep.backend.worker import WorkerCall
 
         # With a longer optimization, the backend may search for many times as long.
         effort = 1 + 3 * configs.optimization_mode(self.options, graph)
         timeout = self.options.backend_timeout_seconds or timeout_for(graph) * effort
-        arguments = self._setup, name, configs.graph_configs(self.options, self.target, graph)
-        return WorkerCall("finalize", arguments, lambda: graph_calls(graph), timeout)
+        return WorkerCall(function, arguments, lambda: graph_calls(graph), timeout)
 
     def _do_without_worker(self, error: WorkerHasNoDevice) -> None:
         worker, self._worker = self._worker, None

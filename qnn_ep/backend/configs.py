@@ -104,6 +104,6 @@ def graph_configs(options: Options, target: Target, graph: Graph) -> list[Config
         configs.append(_custom(_GRAPH_OPTIMIZATION, "If", _OPTIMIZATION_FINALIZE_FLAG, mode))
     if options.enable_htp_fp16_precision:
         configs.append(_custom(_GRAPH_PRECISION, "I", _PRECISION_HALF))
-    if options.vtcm_mb:
-        configs.append(_custom(_GRAPH_VTCM_MB, "I", options.vtcm_mb))
+    if target.known_vtcm_mb:  # Unasked, HTP takes 4 MB of however many it has.
+        configs.append(_custom(_GRAPH_VTCM_MB, "I", target.known_vtcm_mb))
     return configs if target.is_htp else []

@@ -28,6 +28,16 @@ class Port:
     fixed: bytes | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Estimated:
+    """The compiler's estimate for one run. It is no measurement."""
+
+    cycles: int
+    uncosted: int  # Ops that it leaves out.
+    floor: int  # The cycles that the products and the reading of their operands take at least.
+    estimated_for: int  # A SoC.
+
+
 @dataclass(eq=False)
 class Variant:
     """A partition at one set of shapes. It has no graph if all its outputs folded away."""
@@ -38,6 +48,7 @@ class Variant:
     trace: tuple[Firing, ...] = ()
     unoptimized_because: str = ""  # The backend's error, if it refused the optimized graph.
     graph: Graph | None = None  # Kept only where it has to be compiled again.
+    estimated: Estimated | None = None  # Where its form was chosen by that.
 
     def spec(self, checks: Checks) -> ProgramSpec:
         """Of a program that takes `reads` and gives `outputs`, in their order."""

@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -57,6 +57,15 @@ def finalize(
     return context.binary()
 
 
+def estimate(
+    stream: Iterable[Any], device: _native.Device, setup: Setup, configs: Sequence[Any]
+) -> list[tuple[int, int]]:
+    """`stream` has the calls. Returns the type and the value of each event of finalizing."""
+    graph = _native.Graph(_native.Context(device, [], None), "estimate", configs, 1, False)
+    build(graph, stream)
+    return [(kind, value) for _, kind, _, value, _ in graph.take_events()]
+
+
 def run(
     stream: Iterable[Any], device: _native.Device, setup: Setup, name: str, spec: ProgramSpec
 ) -> list[bytearray]:
@@ -69,6 +78,9 @@ def run(
     context = _native.Context(device, setup.loading_configs, binary)
     graph = _native.Graph(context, name, setup.running_configs, 0, True)
     return spec.native(graph, tensors).run(inputs)
+
+
+_CALLS: dict[str, Callable[..., object]] = {x.__name__: x for x in (finalize, estimate, run)}
 
 
 def _receive(messages: SimpleQueue[Any]) -> None:
@@ -109,8 +121,7 @@ def main() -> None:
         reply(None)
         stream = _stream(messages)
         try:
-            call = finalize if function == "finalize" else run
-            result: object = call(stream, device, setup, *arguments)
+            result: object = _CALLS[function](stream, device, setup, *arguments)
         except Exception as error:
             result = error.with_traceback(None)
         del device

@@ -41,7 +41,7 @@ from qnn_ep.compiler.optimize.half import half_weights
 from qnn_ep.compiler.optimize.layout import optimize_layout
 from qnn_ep.compiler.optimize.low_bit import low_bit_weights
 from qnn_ep.compiler.optimize.narrow_attention import narrow_attention
-from qnn_ep.compiler.optimize.norms import group_norms, quantized_rms_norms
+from qnn_ep.compiler.optimize.norms import group_norms, quantized_rms_norms, rms_as_layer_norm
 from qnn_ep.compiler.partition.probe import shape_derived
 from qnn_ep.compiler.partition.remedies import Remedy
 from qnn_ep.compiler.quantize.conversions import cancel_conversions
@@ -120,6 +120,7 @@ OPTIMIZATIONS = (
     # These go by the model's own order of axes, which the layout pass changes.
     group_norms,
     quantized_rms_norms,
+    rms_as_layer_norm,
     narrow_attention,
     grouped_queries,
     optimize_layout,

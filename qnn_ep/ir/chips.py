@@ -9,6 +9,12 @@ from typing import NamedTuple
 TILE_HEIGHT, TILE_DEPTH = 8, 32
 
 
+_WITHOUT_HALF = frozenset({
+    45, 46, 50, 54, 58, 61, 64, 68, 70, 73, 74, 76, 78, 85, 86, 91, 95, 96, 100, 101, 102, 108, 110,
+    111,
+})  # fmt: skip
+
+
 class Chip(NamedTuple):
     number: int
     name: str  # The part's, or else the number.
@@ -20,8 +26,8 @@ class Chip(NamedTuple):
 
     @property
     def has_half(self) -> bool:
-        """Without half precision, the emulator computes floats in float32."""
-        return self.architecture != 68
+        """For v68 the emulator computes floats in float32. For the others it refuses them."""
+        return self.architecture != 68 and self.number not in _WITHOUT_HALF
 
     @property
     def has_wide_weights(self) -> bool:
@@ -37,15 +43,15 @@ def _snapdragon(*names: str) -> tuple[str, ...]:
 _UNNAMED = {
     (0, 4): (0,),
     (68, 8): (63,),
-    (73, 2): (45, 46, 58, 76, 78, 100, 101),
+    (73, 2): (76, 78, 100, 101),
     (73, 4): (91, 102),
     (73, 8): (89, 119, 120),
     (75, 8): (90,),
     (79, 8): (104, 105),
     (81, 2): (115, 117),
     (81, 3): (108,),
-    (81, 4): (95, 96, 110, 111, 123),
-    (81, 8): (92, 94, 97, 99, 109),
+    (81, 4): (110, 111, 123),
+    (81, 8): (92, 94, 99, 109),
     (85, 8): (112, 113),
     (85, 12): (103,),
     (85, 16): (114,),
@@ -58,15 +64,18 @@ CHIPS = (
     Chip(36, "SM8450", 69, _snapdragon("8 Gen 1")),
     Chip(37, "SC8280X", 68, _snapdragon("8cx Gen 3"), vtcm_mb=4),
     Chip(38, "SM7315", 68, vtcm_mb=2),
-    Chip(39, "SA8295", 68),
+    Chip(39, "SA8295", 68, ("SA8295P",)),
     Chip(41, "SM7450", 69, _snapdragon("7 Gen 1"), vtcm_mb=2),
     Chip(42, "SM8475", 69, _snapdragon("8+ Gen 1")),
     Chip(43, "SM8550", 73, _snapdragon("8 Gen 2"), slow_8_bit_softmax=True),
+    Chip(45, "SXR1230P", 73, vtcm_mb=2),
+    Chip(46, "SSG2115P", 73, vtcm_mb=2),
     Chip(50, "SM6450", 73, _snapdragon("6 Gen 1"), vtcm_mb=2),
     Chip(52, "SA8255", 73, has_estimates=True, slow_8_bit_softmax=True),
     Chip(53, "SXR2230P", 69, _snapdragon("XR2 Gen 2")),
     Chip(54, "SM7475", 69, _snapdragon("7+ Gen 2"), vtcm_mb=4),
     Chip(57, "SM8650", 75, _snapdragon("8 Gen 3")),
+    Chip(58, "SSG2125P", 73, vtcm_mb=2),
     Chip(60, "SC8380XP", 73, _snapdragon("X Elite", "X Plus"), slow_8_bit_softmax=True),
     Chip(61, "SM7435", 73, _snapdragon("7s Gen 2"), vtcm_mb=2),
     Chip(62, "SA8540", 68, has_estimates=True),
@@ -80,13 +89,23 @@ CHIPS = (
     Chip(73, "SM7635", 73, _snapdragon("7s Gen 3"), vtcm_mb=2),
     Chip(74, "SM6650", 73, _snapdragon("6 Gen 4"), vtcm_mb=2),
     Chip(75, "SXR2330P", 79),
-    Chip(77, "QCS9100", 73, ("Dragonwing IQ-9075",), has_estimates=True, slow_8_bit_softmax=True),
-    Chip(82, "QCS8300", 75, ("Dragonwing IQ-8275",)),
+    Chip(
+        77,
+        "QCS9100",
+        73,
+        ("Dragonwing IQ-9075", "QCS9075"),
+        has_estimates=True,
+        slow_8_bit_softmax=True,
+    ),
+    Chip(82, "QCS8300", 75, ("Dragonwing IQ-8275", "QCS8275")),
     Chip(85, "SM8735", 73, _snapdragon("8s Gen 4")),
     Chip(86, "SM7750", 73, _snapdragon("7 Gen 4"), vtcm_mb=4),
     Chip(87, "SM8850", 81, _snapdragon("8 Elite Gen 5")),
     Chip(88, "SC8480XP", 81, _snapdragon("X2 Elite", "X2 Elite Extreme")),
-    Chip(93, "QCS6490", 68, vtcm_mb=2),
+    Chip(93, "QCS6490", 68, ("QCM6490",), vtcm_mb=2),
+    Chip(95, "SAR2230P", 81, vtcm_mb=4),
+    Chip(96, "SW6100", 81, vtcm_mb=4),
+    Chip(97, "SM8845", 81, _snapdragon("8 Gen 5")),
     *(
         Chip(number, str(number), architecture, vtcm_mb=vtcm_mb)
         for (architecture, vtcm_mb), numbers in _UNNAMED.items()
@@ -127,5 +146,5 @@ def chip_named(name: str) -> Chip | None:
 
 def with_estimates(wanted: Chip) -> Chip:
     """The chip itself, or one like it for which the compiler reports cycles."""
-    alike = (each for each in (wanted, *CHIPS) if each.has_half == wanted.has_half)
+    alike = (x for x in (wanted, *CHIPS) if (x.architecture == 68) == (wanted.architecture == 68))
     return next(each for each in alike if each.has_estimates)

@@ -27,6 +27,11 @@ class Target:
         return self.vtcm_limit or chip(self.soc).vtcm_mb
 
     @property
+    def known_vtcm_mb(self) -> int:
+        """0 for a chip that is not in our table."""
+        return self.vtcm_mb if self.vtcm_limit or chip(self.soc).architecture else 0
+
+    @property
     def is_htp(self) -> bool:
         """HTP computes floats in half precision."""
         return self.backend == "htp"

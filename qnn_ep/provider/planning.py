@@ -80,6 +80,7 @@ class Planning:
             allow_cpu=config.allows_cpu,
             portable=config.writes_context,
             keeps_graphs=config.writes_context and config.shares_contexts,
+            is_kept=config.writes_context or bool(self.options.cache_dir),
             on_fault=partial(_dump_failed_build, self.connection)
             if self.options.fault_dir
             else None,

@@ -15,7 +15,7 @@ from qnn_ep.compiler.toolkit import Const, Emitter, Op, Tensor, builder, require
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.compiler.toolkit.positions import gather_at, non_negative
 from qnn_ep.ir import constants
-from qnn_ep.ir.encodings import INT8, UINT8, Grid
+from qnn_ep.ir.encodings import UINT8, Grid
 from qnn_ep.ir.tensor import FLOAT32, Array, Shape
 
 _LARGE_TABLE = 1 << 18  # In bytes. Expanding a smaller one costs too little memory to matter.
@@ -64,12 +64,8 @@ def matmul_nbits(
     else:
         require(zero_points.size == scales.size, "there must be one zero point for each block")
         zeros = zero_points.reshape(blocks)
-    steps, scales = _unpacked(weights, bits, (N, K)), scales.reshape(blocks)
-    if bits == 8 and (zeros == 128).all() and (scales == scales[:, :1]).all():  # By channel.
-        signed = constants.deferred((N, K), INT8, lambda: (steps.value ^ 128).view(INT8), steps)
-        w = dequantize(b, signed, scales[:, 0], axis=0)
-    else:
-        w = dequantize(b, steps, scales, zeros, axis=1, block_size=block_size)
+    steps = _unpacked(weights, bits, (N, K))
+    w = dequantize(b, steps, scales.reshape(blocks), zeros, axis=1, block_size=block_size)
     y: Tensor = b.onnx.Gemm(b.reshape(x, (-1, K)), w, bias, transB=1)
     return b.reshape(y, (*x.shape[:-1], N))
 

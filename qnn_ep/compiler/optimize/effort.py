@@ -10,7 +10,7 @@ from qnn_ep.ir.graph import Graph, is_move
 from qnn_ep.ir.ops import CONTRACTIONS
 from qnn_ep.ir.tensor import Tensor
 
-_LONGEST_MODE = 3
+LONGEST_MODE = 3
 # A graph with many weights, and this many for each element that it computes, mostly waits for them.
 _MANY_WEIGHTS, _FLOAT_BOUND, _QUANTIZED_BOUND = 2 << 20, 2, 8
 _LEAST_FLOAT_OPS = 16  # With fewer, there is little to put in a better order.
@@ -34,7 +34,7 @@ def longer_finalize(graph: Graph, rewriter: Rewriter) -> Graph:
     bound = _QUANTIZED_BOUND if is_quantized else _FLOAT_BOUND
     if weights >= max(_MANY_WEIGHTS, bound * computed):
         return graph
-    return replace(graph, optimization_mode=_LONGEST_MODE)
+    return replace(graph, optimization_mode=LONGEST_MODE)
 
 
 def _is_read_as_it_is(weights: Tensor) -> bool:

@@ -9,7 +9,7 @@ from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, Pattern, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_DEPTH
-from qnn_ep.ir.encodings import UINT16, real
+from qnn_ep.ir.encodings import UINT16, Grid, real
 from qnn_ep.ir.graph import Node, is_move
 from qnn_ep.ir.tensor import FLOAT32
 
@@ -45,6 +45,7 @@ def group_norms(b: Editor, node: Node, x: Tensor) -> Outputs:
     return b.transpose(grouped, _TO_CHANNELS_LAST)
 
 
+_SHORT_ROW = range(64, 1025)  # A longer one hides behind the reading of its layer's weights.
 _SQUARE = Pattern(Op.ElementWiseMultiply, name="square", only_use=True)
 _MEAN = Pattern(Op.ReduceMean, _SQUARE, name="mean", only_use=True)
 _ROOT = Pattern(
@@ -80,3 +81,20 @@ def quantized_rms_norms(b: Editor, node: Node, x: Tensor, shift: Node) -> Output
     inputs = norm_operands(b, [rows, gain, bias], Needs(wide=True, wide_weights=False, exact=False))
     params = {"axes": [rows.rank - 1], "epsilon": added}
     return b.reshape(b.emit_into(Op.RmsNorm, inputs, [y.like(rows.shape)], **params)[0], y.shape)
+
+
+@rule(
+    Op.RmsNorm, stage=OPTIMIZE, tuned=True, condition="16 bits, and one row of 64 to 1,024 channels."
+)  # fmt: skip
+def rms_as_layer_norm(b: Editor, node: Node) -> Outputs:
+    """Normalizes a row joined to its negative, whose mean is 0, by the faster LayerNorm."""
+    (x, *parameters), y = node.inputs, node.output
+    if not x.encoding or x.dtype != UINT16 or x.size != x.shape[-1] or x.size not in _SHORT_ROW:
+        return None
+    grid, axis = Grid.symmetric(Grid.of(x).reach, UINT16), x.rank - 1
+    (negative,) = b.emit_into(Op.ElementWiseNeg, [x], [grid.tensor(x.shape)])
+    twice = (*x.shape[:-1], 2 * x.size)
+    (both,) = b.emit_into(Op.Concat, [x, negative], [grid.tensor(twice)], axis=axis)
+    doubled = [constants.taken(p, np.tile(np.arange(x.size), 2), 0) for p in parameters]
+    (whole,) = b.emit_into(Op.LayerNorm, [both, *doubled], [y.like(twice)], **node.params)
+    return b.slice(whole, axis, 0, x.size)

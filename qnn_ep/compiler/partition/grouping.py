@@ -17,6 +17,7 @@ from qnn_ep.backend.executable import BuildError
 from qnn_ep.backend.status import BackendDied
 from qnn_ep.backend.worker import WorkerCall
 from qnn_ep.compiler.partition.assemble import join, make_variant, unportable_values
+from qnn_ep.compiler.partition.cheapest import cheapest
 from qnn_ep.compiler.partition.cost import not_worth_crossing
 from qnn_ep.compiler.partition.culprits import change_of, find_fault
 from qnn_ep.compiler.partition.lowering import Lowered, Lowering
@@ -42,6 +43,7 @@ class Settings:
     allow_cpu: bool
     portable: bool  # Other QNN clients must be able to run the graphs.
     keeps_graphs: bool  # Variants hold on to their lowered graph, and so to the weights.
+    is_kept: bool = False  # The graphs are stored, so it pays to look for their cheapest form.
     # Gets a small graph that the backend fails to build, and the label of its node.
     on_fault: Callable[[Graph, str], None] | None = None
 
@@ -113,7 +115,7 @@ class Grouping:
         """In order. Workers are finalizing the next ones meanwhile."""
         settings, ahead = self._settings, deque[_Draft]()
         for draft in map(self._draft, groups):
-            if len(groups) > 1 and not draft.partition.is_dynamic:
+            if len(groups) > 1 and not (draft.partition.is_dynamic or settings.is_kept):
                 with suppress(BuildError):  # `_partition` meets it again, and deals with it.
                     draft.prepared = self._prepare(draft.group, settings.options)
                 if draft.prepared and draft.prepared.outputs:
@@ -205,7 +207,14 @@ class Grouping:
 
     def _compiled(self, draft: _Draft, options: Options, retried: str = "") -> Partition | None:
         settings, group, partition = self._settings, draft.group, draft.partition
-        joined, prepared = join(self._graph, group), draft.prepared or self._prepare(group, options)
+        joined, estimated = join(self._graph, group), None
+        if settings.is_kept and not retried:
+            form = partial(self._prepare, group)
+            prepared, estimated = cheapest(
+                form, settings.backend, options, is_thorough=settings.portable
+            )
+        else:
+            prepared = draft.prepared or self._prepare(group, options)
         if settings.portable and (names := unportable_values(joined, prepared)):
             if draft.call:
                 draft.call.cancel()
@@ -216,7 +225,7 @@ class Grouping:
         compile = partial(settings.backend.compile, name=partition.name, started=draft.call)
         variant = make_variant(self._graph, joined, prepared, compile)
         kept = prepared if settings.keeps_graphs else None
-        variant = replace(variant, unoptimized_because=retried, graph=kept)
+        variant = replace(variant, unoptimized_because=retried, graph=kept, estimated=estimated)
         return replace(partition, variants=(variant,))
 
     def _attempt(

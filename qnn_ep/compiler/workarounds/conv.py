@@ -17,6 +17,7 @@ from qnn_ep.ir.chips import TILE_DEPTH, TILE_HEIGHT
 from qnn_ep.ir.graph import Node
 from qnn_ep.ir.ops import CONVOLUTIONS, PADS
 
+_MOST_USABLE_MB = 8  # With 16 MB of VTCM, a strided row goes wrong as early as with 8.
 _MOST_CHANNELS = 256  # HTP cuts a depthwise convolution into parts of this many.
 
 
@@ -188,7 +189,7 @@ def long_strided_row(b: Editor, node: Node) -> Outputs:
     stride, (rows, (before, _)) = node.params["stride"][1], node.params["pad_amount"]
     tiles = min(-(-x.shape[1] // TILE_HEIGHT), 2) * -(-x.shape[3] // TILE_DEPTH)
     column_bytes = tiles * TILE_HEIGHT * TILE_DEPTH * min(x.dtype.itemsize, 2)
-    fitting = (b.target.vtcm_mb << 20) // 2 // column_bytes
+    fitting = (min(b.target.vtcm_mb, _MOST_USABLE_MB) << 20) // 2 // column_bytes
     if max(node.params["stride"]) == 1 or x.shape[2] <= fitting or y.shape[2] == 1:
         return None
     count, parts = max(1, (fitting - reach) // stride), []

@@ -20,6 +20,7 @@ METADATA_KEY = "ep_compatibility_info.{provider}"
 _NUMBERS = r"(\d{1,9}(?:[.,]\d{1,9})*)"
 _FORMAT = re.compile(rf"v2:(\d):[\d.]+:{_NUMBERS}:{_NUMBERS}:{_NUMBERS}:{_NUMBERS}:[01]")
 _FIRST_OF_LATER_FAMILY = 73  # It and its successors run nothing that was compiled for v6x.
+_DEFAULT_VTCM_MB = 4  # What a graph was compiled for, if its model does not say.
 
 
 class Rating(IntEnum):
@@ -36,18 +37,22 @@ def describe(backend: Backend) -> str:
     sdk = ".".join(re.findall(r"\d+", native.build_id)[:3])
     api = ".".join(map(str, native.backend_version))
     architecture = target.arch or chips.chip(target.soc).architecture
-    fields = "v2", native.backend_id, sdk, api, architecture, target.soc, backend.options.vtcm_mb, 0
+    fields = "v2", native.backend_id, sdk, api, architecture, target.soc, target.known_vtcm_mb, 0
     return ":".join(map(str, fields))
 
 
-def rate_chip(library: Library, architecture: int, vtcm_mb: int) -> Rating:
+def rate_chip(library: Library, soc: int, architecture: int = 0, vtcm_mb: int = 0) -> Rating:
     """The emulator plays any chip. 0 is for a figure that is not known."""
-    own = library.chip
+    own, wanted = library.chip, chips.chip(soc)
+    architecture = architecture or wanted.architecture
     if own is None or not architecture:
         return Rating.OPTIMAL
+    vtcm_mb = vtcm_mb or min(wanted.vtcm_mb, _DEFAULT_VTCM_MB)
     is_other_family = architecture < _FIRST_OF_LATER_FAMILY <= own.architecture
     if is_other_family or architecture > own.architecture or vtcm_mb > own.vtcm_mb:
         return Rating.UNSUPPORTED
+    if wanted.has_half and not own.has_half:  # Only a graph without floats would run.
+        return Rating.PREFER_RECOMPILATION
     return Rating.OPTIMAL if architecture == own.architecture else Rating.PREFER_RECOMPILATION
 
 
@@ -67,7 +72,7 @@ def rate_here(line: str) -> Rating:
     if api[:2] > library.native.backend_version[:2]:
         return Rating.UNSUPPORTED
     for_each_chip = (
-        rate_chip(library, architecture or chips.chip(soc).architecture, vtcm_mb)
+        rate_chip(library, soc, architecture, vtcm_mb)
         for architecture, soc, vtcm_mb in zip(architectures, socs, sizes, strict=False)
     )
     is_older = api[:2] < library.native.backend_version[:2]

@@ -111,7 +111,7 @@ class ContextReader:
         if isinstance(soc := notes.get("soc_model"), int):
             vtcm_mb = size if isinstance(size := notes.get("vtcm_mb"), int) else 0
             library, wanted = self._backend.library, chips.chip(soc)
-            rating = rate_chip(library, wanted.architecture, vtcm_mb)
+            rating = rate_chip(library, soc, vtcm_mb=vtcm_mb)
             if library.chip and rating is Rating.UNSUPPORTED:
                 raise InputError(
                     f"{what} was compiled for {wanted.name} (HTP v{wanted.architecture}), and this "

@@ -63,7 +63,7 @@ class ContextWriter:
         executable = partition.variants[0].executable
         assert executable, "a portable partition has a graph"
         notes: dict[str, Any] = {"format": FORMAT_VERSION, "soc_model": self._backend.target.soc}
-        if vtcm_mb := self._backend.options.vtcm_mb:
+        if vtcm_mb := self._backend.target.known_vtcm_mb:
             notes["vtcm_mb"] = vtcm_mb
         attributes: dict[str, int | bytes] = {
             "source": SOURCE.encode(),

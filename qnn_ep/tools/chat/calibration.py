@@ -97,7 +97,7 @@ def _through_layer(
         for node in nodes:
             assert store
             rounded = gptq.in_4_bits(np.ascontiguousarray(matrix_of(graph, node.reads[1])))
-            found.narrow[node.label] = store.product(rounded)
+            found.narrow[node.label] = store.packed(rounded)
             disturbed = feed | {node.outputs[0]: tensors[name] @ rounded.values()}
             error = Piece(graph, [layer.output]).run(disturbed)[layer.output] - outputs[-1]
             found.noises[node.label] = float(np.square(_relative(error, outputs[-1])).mean())

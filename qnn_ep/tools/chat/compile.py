@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import bisect
 import math
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,6 @@ import onnx_ir
 
 from qnn_ep._util import progress
 from qnn_ep._util.files import refuse_overwriting
-from qnn_ep._util.resources import is_arm64
 from qnn_ep._util.text import did_you_mean
 from qnn_ep.errors import InputError
 from qnn_ep.ir.source.cpu import ORT_ERRORS
@@ -28,10 +26,8 @@ from qnn_ep.tools.chat.decoder import Decoder, Stretch
 from qnn_ep.tools.chat.fixed_cache import with_fixed_cache
 from qnn_ep.tools.chat.head import with_split_head
 from qnn_ep.tools.chat.rehearsal import rehearse
-from qnn_ep.tools.deploy.records import Compiled, ModelToCompile, Packaging, TokenStep
+from qnn_ep.tools.deploy.records import Compiled, ModelToCompile, Packaging, total_of
 from qnn_ep.tools.deploy.writing import Output, output_folder
-from qnn_ep.tools.measure.cycles import cost_and_floor, estimating
-from qnn_ep.tools.measure.isolation import child_process
 from qnn_ep.tools.measure.piece import Piece, nodes_between
 from qnn_ep.tools.model.editing import cut, serialized
 from qnn_ep.tools.model.files import copy_beside, files_beside, files_read
@@ -73,22 +69,11 @@ def compile_chat(
         results = pipeline.write(output, packaging)
         text = config.as_pipeline(pipeline.stages, window, context, pipeline.cache_layers)
         output.place_for(out / CONFIG).write_text(text, "utf-8")
-        step = _token_step(pipeline.for_token, options)
         copy_beside((file for file in beside if file != config.path), out)
+    step = total_of([each.estimate for each in pipeline.for_token])
     sizes = {"prompt": str(window), "context": str(context)}
     first = replace(results[0], token_step=step, sizes=sizes, notes=(*results[0].notes, *notes))
     return [first, *results[1:]]
-
-
-def _token_step(models: Sequence[ModelToCompile], options: Options) -> TokenStep | None:
-    """In a child process, since the estimate may be for another chip."""
-    if is_arm64() or getattr(sys, "frozen", False):
-        return None
-    options = estimating(options)
-    with child_process() as child:
-        parts = [child.call(cost_and_floor, model.edited, options) for model in models]
-    cycles, uncosted, floor = np.sum([[*cost[:2], floor] for cost, floor in parts], 0).tolist()
-    return TokenStep(cycles, uncosted, floor, options.soc_model or 0) if cycles else None
 
 
 def _sizes(decoder: Decoder, dims: Mapping[str, int]) -> tuple[int, int, list[str]]:
@@ -124,11 +109,12 @@ class _Pipeline:
         self, decoder: Decoder, window: int, context: int, limit: int, out: Path, files: list[Path]
     ) -> None:
         self._decoder, self._limit, self._out, self._files = decoder, limit, out, files
-        self._fixed = with_fixed_cache(decoder, context)
-        self._windows, self._token = rehearse(decoder, self._fixed, window)
+        self._fixed = with_fixed_cache(decoder, context, is_for_one_token=False)
+        self._single = with_fixed_cache(decoder, context, is_for_one_token=True)
+        self._windows, self._token = rehearse(decoder, self._fixed, self._single, window)
         self.cache_layers = len(decoder.attention) + 1
         self.stages: dict[str, Any] = {}  # As the configuration lists them.
-        self.for_token: list[ModelToCompile] = []
+        self.for_token: list[Compiled] = []
         self._edges: dict[str, tuple[Sequence[str], Sequence[str]]] = {}  # Inputs and outputs.
 
     def write(self, output: Output, packaging: Packaging) -> list[Compiled]:
@@ -148,9 +134,9 @@ class _Pipeline:
             even = totals[-1] / max(math.ceil(totals[-1] / self._limit), 1) + totals[0] / 2
             count = max(int(np.searchsorted(totals, min(even, self._limit), "right")), 1)
             suffix = f"_{len(results) // 2 + 1}" * bool(results)
-            graph, wanted = self._fixed.graph, self._fixed.outputs_of(layers[:count])
-            prompt = self._on_npu(f"prompt{suffix}", graph, layers[0].input, wanted, self._windows)
-            token = self._on_npu(f"token{suffix}", graph, layers[0].input, wanted, [self._token])
+            ends = layers[0].input, self._fixed.outputs_of(layers[:count])
+            prompt = self._on_npu(f"prompt{suffix}", self._fixed.graph, *ends, self._windows)
+            token = self._on_npu(f"token{suffix}", self._single.graph, *ends, [self._token])
             made, size = output.compile([prompt, token], packaging, self._limit)
             if made:
                 self._add(prompt, made[0], run_on_token_gen=False)
@@ -216,7 +202,7 @@ class _Pipeline:
     def _add(self, model: ModelToCompile, compiled: Compiled, **when: bool) -> None:
         provider = {"QNN": {"backend_type": "htp", "soc_model": str(compiled.soc_model)}}
         self._list(model.out.stem, **when, session_options={"provider_options": [provider]})
-        self.for_token += [model] * when.get("run_on_token_gen", True)
+        self.for_token += [compiled] * when.get("run_on_token_gen", True)
 
     def _on_cpu(
         self, output: Output, name: str, graph: OnnxGraph, given: Iterable[str],

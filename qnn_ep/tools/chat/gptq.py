@@ -24,7 +24,6 @@ _COLUMNS = 4096  # Rounded at a time, since a head has a billion bytes.
 class Matrix(NamedTuple):
     steps: Array  # int8, [inputs, outputs]
     scales: Array  # [blocks, outputs], or [1, outputs]
-    bits: int
 
     def values(self) -> Array:
         blocks = self.steps.reshape(len(self.scales), -1, self.steps.shape[1])
@@ -38,7 +37,7 @@ def in_8_bits(w: Array) -> Matrix:
         own = np.s_[:, start : start + _COLUMNS]
         scales[own] = np.maximum(np.abs(w[own]).max(0), 1e-12) / 127
         steps[own] = np.rint(w[own] / scales[own])
-    return Matrix(steps, scales, 8)
+    return Matrix(steps, scales)
 
 
 class Gptq:
@@ -68,7 +67,7 @@ class Gptq:
                 made_up = wanted[k - start] + self._feedback[k, k + 1 : stop] @ errors[k + 1 : stop]
                 steps[row] = nearest = np.rint(made_up / scale).clip(-8, 7)
                 errors[k] = w[row] - nearest * scale
-        return Matrix(steps, scales, 4)
+        return Matrix(steps, scales)
 
 
 def _block_scales(w: Array, energy: Array) -> Array:

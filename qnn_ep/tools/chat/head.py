@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import Any
 
-import numpy as np
 import onnx_ir
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
 from qnn_ep.errors import InputError
 from qnn_ep.ir.chips import TILE_DEPTH
@@ -26,15 +26,12 @@ def with_split_head(graph: OnnxGraph, head: Stretch, count: int) -> tuple[OnnxGr
     product, add = values[label].producer(), NodeWriter(model.graph, f"{OURS}head")
     assert product
     x, *weights = product.inputs
-    is_constant = all(w is None or w.const_value is not None for w in weights)
-    if product.op_type not in ("MatMul", "MatMulNBits") or not is_constant:
-        raise InputError(f"the head '{product.name}' cannot be cut; raise --max-binary-mb")
     columns, steps = _columns(product), Steps.of(values[head.output].producer())
     width = -(-columns // (count * TILE_DEPTH)) * TILE_DEPTH
     pieces = []
     for start, stop in pairwise([*range(0, columns, width), columns]):
-        own = [w and _cut(w.const_value.numpy(), product, start, stop) for w in weights]  # type: ignore[union-attr]
-        attributes = {name: each.value for name, each in product.attributes.items()}
+        own = [_cut(add, w, product, slice(start, stop)) for w in weights]
+        attributes = _attributes(product)
         attributes |= {"N": stop - start} if "N" in attributes else {}
         y = add.node(product.op_type, x, *own, domain=product.domain, **attributes).outputs[0]
         pieces.append(add.quantized(y, steps) if steps else y)
@@ -44,15 +41,32 @@ def with_split_head(graph: OnnxGraph, head: Stretch, count: int) -> tuple[OnnxGr
     return tidied(model, graph.folder), [str(piece.name) for piece in pieces]
 
 
+def _attributes(node: Node) -> dict[str, Any]:
+    return {name: each.value for name, each in node.attributes.items()}
+
+
 def _columns(product: Node) -> int:
     if product.op_type == "MatMulNBits":
         return product.attributes["N"].as_int()
-    return int(product.inputs[1].const_value.shape[1])  # type: ignore[union-attr, arg-type]
+    w = product.inputs[1]
+    while w and (maker := w.producer()) and maker.op_type == "DequantizeLinear":
+        w = maker.inputs[0]
+    if product.op_type != "MatMul" or not w or w.const_value is None:
+        raise InputError(f"the head '{product.name}' cannot be cut; raise --max-binary-mb")
+    return w.const_value.shape.numpy()[1]
 
 
-def _cut(w: np.ndarray, product: Node, start: int, stop: int) -> onnx_ir.Tensor:
-    """A view, so that a piece's weights are read only when it is compiled."""
-    if product.op_type == "MatMul":
-        return onnx_ir.Tensor(w[:, start:stop])
-    part = w.reshape(_columns(product), -1)[start:stop]
-    return onnx_ir.Tensor(part.reshape(-1, *w.shape[1:]))
+def _cut(add: NodeWriter, w: Value | None, product: Node, columns: slice) -> object:
+    """Weights become views, so that each piece's are read only when it is compiled."""
+    if w and (maker := w.producer()):
+        operands = (_cut(add, x, product, columns) for x in maker.inputs)
+        return add.node(
+            maker.op_type, *operands, domain=maker.domain, **_attributes(maker)
+        ).outputs[0]
+    if not w or w.const_value is None or w.const_value.size == 1:
+        return w
+    array = w.const_value.numpy()
+    if product.op_type == "MatMulNBits":
+        rows = array.reshape(_columns(product), -1)[columns]
+        return onnx_ir.Tensor(rows.reshape(-1, *array.shape[1:]))
+    return onnx_ir.Tensor(array[..., columns])

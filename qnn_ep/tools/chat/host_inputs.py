@@ -7,7 +7,9 @@ with each generator.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir
@@ -20,6 +22,16 @@ from qnn_ep.tools.model.node_writer import NodeWriter, Steps
 _INT64 = onnx_ir.DataType.INT64
 _BASE = 128  # Of the count's digits, which any type of cache holds exactly.
 _DIGITS = _BASE ** np.arange(3)
+
+
+class Rotation(NamedTuple):
+    """A head x becomes x * cos + x[partners] * sin. For the first token, that is x @ matrix."""
+
+    cos: Value  # [1, tokens, 1, head size]
+    sin: Value
+    partners: Array
+    matrix: Value
+    steps: Steps | None  # Of the three values, if they are integers.
 
 
 class HostInputs:
@@ -53,14 +65,24 @@ class HostInputs:
         digits = add.Cast(add.Mod(add.Div(self._end, _DIGITS), _BASE), to=self._counter.dtype)
         return add.ScatterND(self._counter, self._digit_places, digits)
 
-    def rows_of(self, table: Array, steps: Steps | None) -> Value:
-        """As [1, tokens, 1, channels]."""
-        add = self._add
-        if steps:
-            table = np.rint(table / steps.scale + steps.zero_point).astype(steps.zero_point.dtype)
-        rows = add.Gather(table[None, :, None], self._positions, axis=1)
-        self.for_npu.append(rows)
-        return rows
+    def rotation(
+        self, tables: Sequence[Array], size: int, is_interleaved: bool, is_quantized: bool
+    ) -> Rotation:
+        """`tables` has the cosines and the sines, as [positions, pairs of channels]."""
+        add, (cos, sin), count = self._add, tables, tables[0].shape[1]
+        turned = np.arange(2 * count)
+        first, second = turned.reshape(-1, 2).T if is_interleaved else turned.reshape(2, -1)
+        partners, full = np.arange(size), np.zeros((2, 1, len(cos), 1, size), np.float32)
+        partners[first], partners[second], full[0] = second, first, 1
+        full[0, 0, :, 0, :][:, first] = full[0, 0, :, 0, :][:, second] = cos
+        full[1, 0, :, 0, :][:, first], full[1, 0, :, 0, :][:, second] = -sin, sin
+        rows = [add.Gather(table, self._positions, axis=1) for table in full]
+        places = np.eye(size), np.eye(size)[:, partners]
+        terms = (add.Mul(add.Slice(x, [0], [1], [1]), p) for x, p in zip(rows, places, strict=True))
+        steps = Steps.symmetric(float(np.abs(full).max())) if is_quantized else None
+        given = [add.quantized(x, steps) if steps else x for x in (*rows, add.Add(*terms))]
+        self.for_npu += given
+        return Rotation(given[0], given[1], partners, given[2], steps)
 
     def _mask(self, group: int, window: int, lowest: float, steps: Steps | None) -> Value:
         """As [1, 1, group * tokens, context + tokens]. A `window` under 1 is no limit."""

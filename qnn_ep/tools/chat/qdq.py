@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from functools import cache
-from typing import Any
 
 import numpy as np
 import onnx_ir
@@ -14,7 +13,7 @@ from qnn_ep.ir.source.kinds import MOVES
 from qnn_ep.tools.chat.cache_encoding import SCORES, CacheEncoding
 from qnn_ep.tools.chat.calibration import Calibration
 from qnn_ep.tools.chat.decoder import Decoder
-from qnn_ep.tools.chat.gptq import in_8_bits
+from qnn_ep.tools.chat.gptq import BLOCK, in_8_bits
 from qnn_ep.tools.chat.weight_store import Stored, WeightStore, matrix_of
 from qnn_ep.tools.model.editing import cloned, tidied
 from qnn_ep.tools.model.graph import OnnxNode, array_of
@@ -47,9 +46,10 @@ class QdqWriter:
             elif node.op == "Gather" and matrix_of(graph, node.reads[0]) is not None:
                 self._look_up(add, node, made)
             elif node.op == "MatMul" and matrix_of(graph, node.reads[1]) is not None:
-                w = found.narrow[node.label] if node.label in narrow else self._wide(node.reads[1])
-                y = add.MatMulNBits(made.inputs[0], *w[:2], domain=MICROSOFT, **w.attributes)
-                reroute(made.outputs[0], y)
+                if node.label in narrow:
+                    _multiply_by_blocks(add, made, found.narrow[node.label])
+                else:
+                    made.replace_input_with(1, add.DequantizeLinear(*self._wide(node.reads[1])))
         written = tidied(model, self._store.folder)
         for x in model.graph.initializers.values():
             if isinstance(kept := x.const_value, onnx_ir.ExternalTensor) and (
@@ -69,16 +69,23 @@ class QdqWriter:
         return steps
 
     def _in_8_bits(self, name: str) -> Stored:
-        return self._store.product(in_8_bits(np.asarray(matrix_of(self._decoder.graph, name))))
+        rounded = in_8_bits(np.asarray(matrix_of(self._decoder.graph, name)))
+        return Stored(self._store.keep(rounded.steps), self._store.keep(rounded.scales[0]))
 
-    def _table_in_8_bits(self, name: str) -> tuple[Any, Any]:
+    def _table_in_8_bits(self, name: str) -> Stored:
         rounded = in_8_bits(np.asarray(matrix_of(self._decoder.graph, name)).T)
-        return self._store.keep(rounded.steps.T), self._store.keep(rounded.scales.T)
+        return Stored(self._store.keep(rounded.steps.T), self._store.keep(rounded.scales.T))
 
     def _look_up(self, add: NodeWriter, node: OnnxNode, made: Node) -> None:
         if not node.attributes.get("axis"):
             steps, scales = (add.Gather(x, made.inputs[1]) for x in self._table(node.reads[0]))
             reroute(made.outputs[0], add.Mul(add.Cast(steps, to=onnx_ir.DataType.FLOAT), scales))
+
+
+def _multiply_by_blocks(add: NodeWriter, product: Node, w: Stored) -> None:
+    outputs, blocks = w.scales.shape.numpy()
+    sizes = {"K": blocks * BLOCK, "N": outputs, "bits": 4, "block_size": BLOCK}
+    reroute(product.outputs[0], add.MatMulNBits(product.inputs[0], *w, domain=MICROSOFT, **sizes))
 
 
 def _encode_cache(add: NodeWriter, attention: Node, found: CacheEncoding) -> None:

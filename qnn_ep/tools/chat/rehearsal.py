@@ -25,7 +25,8 @@ class Rehearsal(NamedTuple):
     token: Feed
 
 
-def rehearse(decoder: Decoder, fixed: FixedDecoder, window: int) -> Rehearsal:
+def rehearse(decoder: Decoder, fixed: FixedDecoder, single: FixedDecoder, window: int) -> Rehearsal:
+    """`fixed` is for a window, and `single` for one token."""
     graph, counts = fixed.graph, [window, window // 2, 1]
     tokens = np.random.default_rng(0).integers(decoder.config.vocabulary, size=sum(counts))
     inputs = {str(x.name): x for x in graph.model.graph.inputs}
@@ -35,6 +36,7 @@ def rehearse(decoder: Decoder, fixed: FixedDecoder, window: int) -> Rehearsal:
     }
     runs = []
     for ids, length in zip(np.split(tokens, np.cumsum(counts)), (window, window, 1), strict=False):
+        graph = (fixed if length > 1 else single).graph
         padded = np.pad(ids, (0, length - len(ids)), constant_values=PADDING_TOKEN)
         known = cache | {decoder.ids: decoder.feed(padded)[decoder.ids]}
         known |= Piece(graph, [decoder.embedding.output, *fixed.for_npu]).run(known)

@@ -14,15 +14,10 @@ from qnn_ep.tools.chat.gptq import BLOCK, Matrix
 from qnn_ep.tools.model.editing import appended
 from qnn_ep.tools.model.graph import OnnxGraph
 
-_WIDE_BLOCK = 256  # MatMulNBits's largest. In 8 bits, all blocks of a channel have one scale.
-
 
 class Stored(NamedTuple):
-    """The operands and the attributes of a MatMulNBits."""
-
     steps: ExternalTensor
     scales: ExternalTensor
-    attributes: dict[str, int]
 
 
 class WeightStore:
@@ -32,18 +27,12 @@ class WeightStore:
     def keep(self, array: Array) -> ExternalTensor:
         return appended(self.folder / "weights", array)
 
-    def product(self, matrix: Matrix) -> Stored:
-        (inputs, outputs), bits = matrix.steps.shape, matrix.bits
-        block = BLOCK if bits == 4 else max(int(np.gcd(inputs, _WIDE_BLOCK)), 16)
-        rows = np.zeros((outputs, -(-inputs // block) * block), np.uint8)
-        rows[:, :inputs] = matrix.steps.T.view(np.uint8)
-        rows += 1 << (bits - 1)
-        rows = rows.reshape(outputs, -1, block)
-        packed = rows[..., ::2] | rows[..., 1::2] << 4 if bits == 4 else rows
-        scales = np.broadcast_to(matrix.scales.T, rows.shape[:2])
-        # An accuracy level of 1 keeps the CPU provider from rounding the activations again.
-        sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block, "accuracy_level": 1}
-        return Stored(self.keep(packed), self.keep(scales), sizes)
+    def packed(self, matrix: Matrix) -> Stored:
+        """As MatMulNBits takes 4 bits: [outputs, blocks, bytes], with 8 added."""
+        blocks = (matrix.steps.T + 8).astype(np.uint8).reshape(-1, len(matrix.scales), BLOCK)
+        return Stored(
+            self.keep(blocks[..., ::2] | blocks[..., 1::2] << 4), self.keep(matrix.scales.T)
+        )
 
 
 def matrix_of(graph: OnnxGraph, name: str) -> Array | None:

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from qnn_ep.backend.program import Estimated
 from qnn_ep.compiler.padding.host import HOST_NODES
 from qnn_ep.options import Options
 from qnn_ep.tools.deploy.sizes import Sizes
 from qnn_ep.tools.deploy.tuning import Tuning
 from qnn_ep.tools.model.files import EditedModel
 from qnn_ep.tools.model.samples import Samples
-
-
-@dataclass(frozen=True, slots=True)
-class TokenStep:
-    """The compiler's estimate for one token of a chat model, summed over the parts."""
-
-    cycles: int
-    uncosted: int  # Ops that the estimate leaves out.
-    floor: int  # The cycles that reading the weights and the cache takes.
-    estimated_for: int  # A SoC.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +35,16 @@ class Compiled:
     stock_sqnr_db: float | None = None  # On Qualcomm's provider. None if it did not run there.
     notes: tuple[str, ...] = ()
     manifest: Path | None = None
-    token_step: TokenStep | None = None  # In the first result for a chat model, on x86-64.
+    estimate: Estimated | None = None  # Of one run. Only the emulator makes it.
+    token_step: Estimated | None = None  # Of one token, in the first result for a chat model.
+
+
+def total_of(parts: Sequence[Estimated | None]) -> Estimated | None:
+    known = [astuple(part) for part in parts if part]
+    if not known or len(known) < len(parts):
+        return None
+    cycles, uncosted, floors, socs = zip(*known, strict=True)
+    return Estimated(sum(cycles), sum(uncosted), sum(floors), socs[0])
 
 
 class ModelToCompile(NamedTuple):

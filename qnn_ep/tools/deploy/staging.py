@@ -15,6 +15,7 @@ import onnx
 
 from qnn_ep._util import progress
 from qnn_ep._util.text import some
+from qnn_ep.backend.program import Estimated
 from qnn_ep.compiler.padding.host import HOST_NODES
 from qnn_ep.compiler.partition.remedies import Repair
 from qnn_ep.errors import FALLBACK_IS_DISABLED, BackendError, Error, InputError, QnnWarning
@@ -25,7 +26,7 @@ from qnn_ep.provider.context.compatibility import METADATA_KEY
 from qnn_ep.provider.context.reader import NOTES_KEY, SOURCE
 from qnn_ep.provider.events import SessionState
 from qnn_ep.tools.deploy.overflow_guards import with_guards
-from qnn_ep.tools.deploy.records import Compiled, ModelToCompile, Packaging
+from qnn_ep.tools.deploy.records import Compiled, ModelToCompile, Packaging, total_of
 from qnn_ep.tools.deploy.stock_provider import run_on_stock_provider
 from qnn_ep.tools.measure.accuracy import worst_float_db
 from qnn_ep.tools.measure.isolation import child_process
@@ -54,6 +55,7 @@ class _Written(NamedTuple):
     late: list[Repair]  # Made by the check, after the file had been written.
     limits: Mapping[str, Sequence[float]]  # Of the tensors that the guard would watch.
     is_on_device: bool
+    estimate: Estimated | None
 
 
 def staged_path(model: ModelToCompile, folder: Path) -> Path:
@@ -127,11 +129,14 @@ def _write(
     if not packaging.allow_cpu and (left := _cpu_nodes(model, provider.state())):
         label, why = next(iter(left.items()))
         raise BackendError(f"{FALLBACK_IS_DISABLED}, but the NPU does not take '{label}': {why}")
+    graphs = (variant for node in provider.nodes for variant in node.variants if variant.executable)
+    estimate = total_of([variant.estimated for variant in graphs])
     runs = _verify(npu, model)
     late = [repair for node in provider.nodes for repair in node.repairs]
     limits = {name: x for node in provider.nodes for name, x in node.findings.limits.items()}
     is_on_device = provider.connection.backend.library.is_on_device
-    return _Written(provider.state(), provider.compatibility, runs, late, limits, is_on_device)
+    state = provider.state()
+    return _Written(state, provider.compatibility, runs, late, limits, is_on_device, estimate)
 
 
 def _cpu_nodes(model: ModelToCompile, state: SessionState) -> dict[str, str]:
@@ -173,7 +178,7 @@ def _result(
     checked_on = ("seeded inputs" if is_seeded else "given inputs") if has_passed else None
     _annotate(staged, model.source, written.compatibility, checked_on, repairs)
     companions = sorted({file.name for file in files_read(staged) if file != staged})
-    notes = [*model.notes, *[_UNCHECKED] * bool(checked_on and is_seeded)]
+    notes = [*model.notes, *[_UNCHECKED] * bool(checked_on and not model.samples)]
     if written.limits and not model.guarded:
         names = some([f"'{name}'" for name in written.limits], 1)
         notes.append(f"{names} may overflow, and the file has no guard for that")
@@ -189,6 +194,7 @@ def _result(
         samples=max(len(model.samples), 1) if checked_on else 0,
         guarded=model.guarded,
         notes=tuple(notes),
+        estimate=written.estimate,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
@@ -12,10 +12,11 @@ from qnn_ep._util import progress
 from qnn_ep.compiler.optimize.effort import longer_finalize
 from qnn_ep.compiler.pipeline import OPTIMIZATIONS
 from qnn_ep.errors import BackendError, Error
+from qnn_ep.ir import chips
 from qnn_ep.ir.source.cpu import RUN_FAILURES
-from qnn_ep.options import Options, parse_options
+from qnn_ep.options import Options, Trait, parse_options
 from qnn_ep.tools.measure.accuracy import compare
-from qnn_ep.tools.measure.cycles import Cost, cost_of, estimating
+from qnn_ep.tools.measure.cycles import Cost, cost_of
 from qnn_ep.tools.measure.isolation import child_process
 from qnn_ep.tools.measure.runners import Cpu, Npu, Runnable
 from qnn_ep.tools.model.inputs import Feed, settings_for
@@ -54,8 +55,11 @@ def tuned(model: Runnable, options: Options, feed: Feed, dims: Mapping[str, int]
 
     A child process does that, since the estimate may be for another chip, and a change may crash.
     """
-    fixed = estimating(options)
-    soc = fixed.soc_model or 0
+    soc = chips.with_estimates(chips.chip(options.soc_model or chips.DEFAULT_ON_EMULATOR)).number
+    fixed = options.without(Trait.OBSERVES | Trait.WRITES_FOLDER | Trait.NAMES_CHIP)
+    fixed = replace(
+        fixed, soc_model=soc, profiling_level="basic", verify="off", worker_process=False
+    )
     won: dict[str, str] = {}
     tried = []
     with child_process() as child:

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import heapq
 import time
-import warnings
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 from qnn_ep._util import progress
-from qnn_ep.backend.backend import Backend, keeping_graphs
+from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.executable import BuildError
 from qnn_ep.backend.profile import ESTIMATED_CYCLES, UNCOSTED_OPS, Event, take_events
-from qnn_ep.ir import chips
 from qnn_ep.ir.graph import Graph, Node
 from qnn_ep.ir.ops import Op
-from qnn_ep.options import Options, Trait
-from qnn_ep.tools.measure.floor import floors
-from qnn_ep.tools.measure.runners import Npu, Runnable
+from qnn_ep.tools.measure.runners import Npu
 
 _FINEST_SHARE = 0.02  # A cheaper stretch of ops is not cut further. The estimate is no finer.
 _CUTS_TRIED = 3  # In one stretch. A part may fail to finalize by itself.
@@ -74,20 +70,6 @@ def cost_of(npu: Npu, free_ops: Container[str] = ()) -> Cost:
     found = estimate_of(npu.provider.take_events())
     on_cpu = sum(refusal.node.op not in free_ops for refusal in npu.provider.refusals())
     return Cost(found.cycles, found.uncosted_ops, on_cpu) if found else Cost(0, 0, on_cpu)
-
-
-def estimating(options: Options) -> Options:
-    """For a chip like theirs that has estimates. A process of its own must use them."""
-    soc = chips.with_estimates(chips.chip(options.soc_model or chips.DEFAULT_ON_EMULATOR)).number
-    own = options.without(Trait.OBSERVES | Trait.WRITES_FOLDER | Trait.NAMES_CHIP)
-    return replace(own, soc_model=soc, profiling_level="basic", verify="off", worker_process=False)
-
-
-def cost_and_floor(model: Runnable, options: Options) -> tuple[Cost, int]:
-    with warnings.catch_warnings(action="ignore"), keeping_graphs() as kept:
-        npu = Npu(model, options)
-    soc = options.soc_model or 0
-    return cost_of(npu), sum(sum(floors(graph, soc)) for graph in kept.values())
 
 
 class Attribution(NamedTuple):
