@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from qnn_ep.compiler.builders.matmul import linear
-from qnn_ep.compiler.toolkit import Const, Emitter, Tensor, Unsupported, builder, require
+from qnn_ep.compiler.toolkit import Emitter, Tensor, Unsupported, builder, require
 from qnn_ep.compiler.toolkit.attention import (
     band,
     bias_of,
@@ -140,7 +140,7 @@ def multi_head_attention(
 @builder(
     "GroupQueryAttention",
     domain="com.microsoft",
-    limits="constant total_sequence_length; a float cache; no sinks, smoothing or norms",
+    limits="a float cache, in one buffer if total_sequence_length is an input; no sinks, smoothing or norms",
 )
 def group_query_attention(
     b: Emitter,
@@ -150,7 +150,7 @@ def group_query_attention(
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
     last_positions: Tensor | None = None,
-    total_sequence_length: Const | None = None,
+    total_sequence_length: Tensor | None = None,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
     position_ids: Tensor | None = None,
@@ -177,11 +177,15 @@ def group_query_attention(
         query, key, value = _parts(b, query, [n * width for n in (num_heads, *[kv_num_heads] * 2)])
     q = split_heads(b, query, num_heads)
     k, v = split_heads(b, key, kv_num_heads), split_heads(b, value, kv_num_heads)
-    tokens, total = q.shape[2], int(total_sequence_length.item())
+    tokens, is_known = q.shape[2], total_sequence_length.is_constant
+    total = int(total_sequence_length.value.item()) if is_known else 0  # Else it fits the buffer.
     require(k.shape[2] == tokens and (past_key or total == tokens), "the lengths do not fit")
     keys, last = max(total, past_key.shape[2] if past_key else 0), per_sequence(b, last_positions)
     # A first prompt starts at 0, and may be padded at its end.
     start = b.constant([[[[0]]]], INT32) if total == tokens else add(b, last, 1 - tokens)
+    if not is_known:
+        require(keys >= tokens and not position_ids, "the lengths do not fit")
+        start = b.onnx.Max(start, b.scalar(0, like=start))
     positions = add(b, counting(b, tokens, 2), start)
     if do_rotary:
         require(not position_ids or position_ids.rank == 2, "position_ids must have two axes")

@@ -14,7 +14,8 @@ from qnn_ep.ir.ops import Layout
 
 # Outside these bounds the compiler's cycle estimate shows no gain.
 _SLOW_8_BIT_WIDTHS, _WIDEST_BATCH = range(64, 256), 192
-_TOKENS, _LEAST_8_BIT_TOKENS = range(64, 2049), 128
+_TOKENS, _LEAST_8_BIT_TOKENS = range(64, 8193), 128
+_TOKENS_FOR_ANY_HEAD = 1024
 _MOST_HEADS = 32  # Each head adds its own nodes, and so to the time to compile.
 _LONGEST_CHAIN = 10  # Scaling, masks and their conversions take fewer nodes.
 _BY_TOKEN = (0, 2, 1, 3)  # Swaps heads and tokens.
@@ -94,8 +95,8 @@ def wide_softmax(b: Editor, node: Node) -> Outputs:
 
 @rule(
     Op.MatMul, stage=OPTIMIZE, tuned=True,
-    condition="Batch 1, 64 to 2,048 queries (from 128 in 8 bits), and up to 32 heads whose size "
-    "is a multiple of 32.",
+    condition="Batch 1, 64 to 8,192 queries (from 128 in 8 bits), and up to 32 heads. Under 1,024 "
+    "queries, their size is a multiple of 32.",
 )  # fmt: skip
 def split_heads(b: Editor, mix: Node) -> Outputs:
     """Runs attention head by head, on columns of the projections, with no Transpose."""
@@ -103,7 +104,9 @@ def split_heads(b: Editor, mix: Node) -> Outputs:
     if y.rank != 4 or len(mix.inputs) != 2 or any(mix.params.values()):
         return None
     batch, heads, tokens, depth = y.shape
-    if batch != 1 or not 1 < heads <= _MOST_HEADS or tokens not in _TOKENS or depth % TILE_DEPTH:
+    if batch != 1 or not 1 < heads <= _MOST_HEADS or tokens not in _TOKENS:
+        return None
+    if depth % TILE_DEPTH and tokens < _TOKENS_FOR_ANY_HEAD:
         return None
     if y.dtype.itemsize == 1 and tokens < _LEAST_8_BIT_TOKENS:
         return None

@@ -9,24 +9,29 @@ import numpy as np
 from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, Pattern, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.ir import constants
+from qnn_ep.ir.chips import TILE_DEPTH
 from qnn_ep.ir.graph import Node, is_move, on_floats
 from qnn_ep.ir.tensor import Array
 
 _WIDEST_SHUFFLE = 128  # The product's cost grows with the square of the channels.
+_MANY_ROWS = 64
 _PROJECTION = Pattern(Op.FullyConnected, name="projection", only_use=True)
 
 
 @rule(
     Pattern(Op.StridedSlice, Pattern(Op.Reshape, _PROJECTION, where=is_move)),
     stage=OPTIMIZE, tuned=True,
-    condition="Its columns are reshaped into several axes, and only slices of those are read.",
+    condition="Only slices of its columns are read: of several axes that they are reshaped into, "
+    "or from 64 rows, multiples of 32 columns.",
 )  # fmt: skip
 def split_projections(b: Editor, node: Node, projection: Node) -> Outputs:
-    """Gives queries, keys and values that are packed in one product a product each."""
+    """Gives the parts of one product, such as queries and keys or a gate, a product each."""
     packed, y, (x, *parameters) = node.inputs[0], node.output, projection.inputs
     columns = projection.output.shape[-1]
     first = next((a for a in range(packed.rank) if prod(packed.shape[a:]) == columns), None)
-    if first is None or columns == packed.shape[-1] or y.encoding != packed.encoding:
+    if first is None or y.encoding != packed.encoding:
+        return None
+    if columns == packed.shape[-1] and (x.shape[0] < _MANY_ROWS or y.shape[-1] % TILE_DEPTH):
         return None
     readers = b.readers(packed)
     only_sliced = all(

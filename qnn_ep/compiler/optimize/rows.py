@@ -82,23 +82,45 @@ def _is_wide_norm(node: Node, bits: int) -> bool:
     return is_by_row and is_large and _rows(x) % TILE_HEIGHT == 0
 
 
-def _is_slow_convolution(node: Node) -> bool:
-    """HTP folds a 1-D convolution by itself only if the length suits it."""
+def _can_fold(node: Node) -> bool:
+    """Whether it is a wide 1-D convolution whose window is shorter than a stretch."""
     if node.op is not Op.Conv2d or not _is_sequence(node.inputs[0]):
         return False
-    if _rows(node.output) < _LEAST_ROWS:
-        return False
-    x, (height, taps, channels, filters) = node.inputs[0], node.inputs[1].shape
+    height, taps, channels, filters = node.inputs[1].shape
     if height > 1 or any(node.params["pad_amount"][0]) or channels * filters < _WIDE_KERNEL:
         return False
-    stride, length = node.params["stride"][1], node.output.shape[2]
-    overlap = (taps - 1) * node.params.get("dilation", (1, 1))[1]
-    is_awkward = stride > 1 or length % TILE_HEIGHT != 0 or x.dtype.itemsize == 1
-    return is_awkward and 0 < overlap <= length // TILE_HEIGHT
+    overlap, length = (taps - 1) * node.params.get("dilation", (1, 1))[1], _rows(node.output)
+    return length >= _LEAST_ROWS and 0 < overlap <= length // TILE_HEIGHT
+
+
+def _is_slow_convolution(node: Node) -> bool:
+    """HTP folds a 1-D convolution by itself only if the length suits it."""
+    if not _can_fold(node):
+        return False
+    is_uneven = node.params["stride"][1] > 1 or _rows(node.output) % TILE_HEIGHT != 0
+    return is_uneven or node.inputs[0].dtype.itemsize == 1
 
 
 class _Rows(View):
     """[rows, channels] as [1, 8, rows / 8, channels]. Rows that pad the end affect no other."""
+
+    def __init__(self, graph: Graph, rewriter: Rewriter) -> None:
+        super().__init__(graph, rewriter)
+        # What a strided convolution reads is folded into stretches that match its output's, so
+        # that it stays folded. By the number of rows.
+        self._stretches: dict[int, int] = {}
+        for node in filter(_is_slow_convolution, reversed(graph.nodes)):
+            rows, stride = _rows(node.inputs[0]), node.params["stride"][1]
+            step = self._tiled(node.output)[2] * stride
+            if stride > 1 and TILE_HEIGHT * step >= rows:
+                self._stretches[rows] = step
+
+    def _tiled(self, x: Tensor) -> Shape:
+        return 1, TILE_HEIGHT, self._stretches.get(_rows(x), _tiled(x)[2]), x.shape[-1]
+
+    def _gains(self, node: Node) -> bool:
+        is_read_folded = _rows(node.output) in self._stretches and _can_fold(node)
+        return is_read_folded or _is_slow_convolution(node)
 
     def is_seed(self, node: Node) -> bool:
         if node.op is Op.MatMul:  # HTP folds the rows by itself if 8 divides them.
@@ -107,7 +129,7 @@ class _Rows(View):
             return bool(is_head) and rows >= _LEAST_ROWS and rows % TILE_HEIGHT != 0
         if _is_wide_norm(node, bits=16):
             return node.output.size >= _NORM_ELEMENTS
-        return _is_slow_convolution(node)
+        return self._gains(node)
 
     def kind(self, node: Node) -> int | None:
         op, x, y = node.op, node.inputs[0], node.output
@@ -119,7 +141,7 @@ class _Rows(View):
         elif not _is_sequence(x):
             fits = False
         elif op is Op.Conv2d:
-            fits = _is_slow_convolution(node)
+            fits = self._gains(node)
         elif op is Op.Reshape:
             fits = is_move(node) and _rows(x) == rows
         elif op is Op.FullyConnected:
@@ -150,7 +172,7 @@ class _Rows(View):
             params["axis"] = 3
         if "axes" in params:
             params["axes"] = (3,)
-        outputs = [y.like(_tiled(y)) for y in node.outputs]
+        outputs = [y.like(self._tiled(y)) for y in node.outputs]
         return list(self.b.emit_into(op, inputs, outputs, **params))
 
     def _overlapping(self, node: Node) -> Tensor:
@@ -158,13 +180,13 @@ class _Rows(View):
         x = node.inputs[0]
         stride, before = node.params["stride"][1], node.params["pad_amount"][1][0]
         reach = (node.inputs[1].shape[1] - 1) * node.params.get("dilation", (1, 1))[1] + 1
-        step = _tiled(node.output)[2] * stride
+        step = self._tiled(node.output)[2] * stride
         span = step - stride + reach
         end = (_rows(node.output) - 1) * stride + reach - before
         # The rows that fill up the last stretch hold anything, so they cannot serve as padding.
-        reads_filling = end > _rows(x) and _rows(x) % TILE_HEIGHT != 0
+        reads_filling = end > _rows(x) and _rows(x) != TILE_HEIGHT * step
         margins = before, span - step - before
-        is_aligned = _tiled(x)[2] == step and all(0 <= margin <= step for margin in margins)
+        is_aligned = self._tiled(x)[2] == step and all(0 <= margin <= step for margin in margins)
         if x in self.pending and is_aligned and not reads_filling:
             return self._with_margins(self.stand_in(x), *margins)
         b, after = self.b, max(0, (TILE_HEIGHT - 1) * step + span - before - x.shape[2])
@@ -186,7 +208,8 @@ class _Rows(View):
         return b.concat(parts, 2)
 
     def enter(self, x: Tensor) -> Tensor:
-        shape, missing = _tiled(x), -_rows(x) % TILE_HEIGHT
+        shape = self._tiled(x)
+        missing = TILE_HEIGHT * shape[2] - _rows(x)
         matrix = self.edge.reshape(x, (1, 1, -1, x.shape[-1]))
         if not x.is_constant:
             return self.edge.reshape(self.edge.pad(matrix, 2, 0, missing), shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from qnn_ep.compiler.padding.caches import has_given_length
 from qnn_ep.ir.source import SourceGraph, SourceNode
 from qnn_ep.ir.source.kinds import MOVES, READS_ONLY_SHAPES
 from qnn_ep.ir.source.slicing import computed_from
@@ -21,7 +22,7 @@ class Lookup(NamedTuple):
 
 def lookups(graph: SourceGraph) -> list[Lookup]:
     """Those whose indices depend on the values of the inputs."""
-    found = [each for node in graph.nodes for each in _operands(node)]
+    found = [each for node in graph.nodes for each in _operands(graph, node)]
     given = [name for name in graph.inputs if found and not graph.values[name].is_constant]
     by_value = (node for node in graph.nodes if node.op not in READS_ONLY_SHAPES)
     varying = {*given, *(y for node in computed_from(given, by_value) for y in node.outputs)}
@@ -29,7 +30,7 @@ def lookups(graph: SourceGraph) -> list[Lookup]:
     return list(dict.fromkeys(each for each in traced if each.origin in varying))
 
 
-def _operands(node: SourceNode) -> Iterator[Lookup]:
+def _operands(graph: SourceGraph, node: SourceNode) -> Iterator[Lookup]:
     inputs, axis = node.inputs, node.attributes.get("axis", node.attributes.get("gather_axis", 0))
     if node.op in (
         "Gather",
@@ -41,6 +42,8 @@ def _operands(node: SourceNode) -> Iterator[Lookup]:
         yield Lookup(inputs[1], inputs[0], axis)
     elif node.op in ("GatherND", "ScatterND"):
         yield Lookup(inputs[1], inputs[0], None)
+    elif has_given_length(graph, node):
+        yield from (Lookup(length, inputs[3], 2) for length in inputs[5:7])
     elif node.op == "RotaryEmbedding" and len(node.reads) == 4:
         yield Lookup(inputs[1], inputs[2], 0) if node.domain else Lookup(inputs[3], inputs[1], 0)
 

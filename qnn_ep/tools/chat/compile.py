@@ -109,9 +109,12 @@ class _Pipeline:
         self, decoder: Decoder, window: int, context: int, limit: int, out: Path, files: list[Path]
     ) -> None:
         self._decoder, self._limit, self._out, self._files = decoder, limit, out, files
-        self._fixed = with_fixed_cache(decoder, context, is_for_one_token=False)
-        self._single = with_fixed_cache(decoder, context, is_for_one_token=True)
+        self._fixed = with_fixed_cache(decoder, window, context, is_for_one_token=False)
+        self._single = with_fixed_cache(decoder, window, context, is_for_one_token=True)
         self._windows, self._token = rehearse(decoder, self._fixed, self._single, window)
+        if self._token[next(iter(self._fixed.caches))].dtype == np.uint8:
+            # The emulator is slow, and integers cannot overflow on the first token as floats can.
+            del self._windows[0]
         self.cache_layers = len(decoder.attention) + 1
         self.stages: dict[str, Any] = {}  # As the configuration lists them.
         self.for_token: list[Compiled] = []
@@ -119,11 +122,12 @@ class _Pipeline:
 
     def write(self, output: Output, packaging: Packaging) -> list[Compiled]:
         decoder, fixed, graph = self._decoder, self._fixed, self._fixed.graph
-        given = [decoder.ids, *fixed.caches]
+        given = [decoder.ids, decoder.config.name_of("attention_mask"), *fixed.caches]
         self._on_cpu(output, "embedding", graph, given, [decoder.embedding.output, *fixed.for_npu])
         results = self._layers(output, packaging)
         given += fixed.outputs_of(decoder.layers)
-        self._on_cpu(output, "cache", graph, given, [fixed.last_token, *fixed.caches.values()])
+        wanted = [fixed.last_token, fixed.remaining, *fixed.caches.values()]
+        self._on_cpu(output, "cache", graph, given, wanted)
         return results + self._head(output, packaging._replace(share_weights=False))
 
     def _layers(self, output: Output, packaging: Packaging) -> list[Compiled]:
@@ -152,7 +156,7 @@ class _Pipeline:
         head = self._decoder.head
         count = math.ceil(self._weight_bytes(head) * _OVERHEAD / self._limit) or 1
         while True:
-            graph, pieces = with_split_head(self._fixed.graph, head, count)
+            graph, pieces = with_split_head(self._fixed.graph, self._fixed.head_output, count)
             names = ["head", *(f"head_{n + 1}" for n in range(1, len(pieces)))]
             done = []
             for name, piece in zip(names, pieces, strict=True):
@@ -168,10 +172,12 @@ class _Pipeline:
             count = math.ceil(count * size / self._limit)
         for model, compiled in done:
             self._add(model, compiled, is_lm_head=True)
-        if pieces != [self._decoder.logits]:
-            for name in (*pieces, self._decoder.logits):
-                self._token |= Piece(graph, [name]).run(self._token)
-            self._on_cpu(output, "logits", graph, pieces, [self._decoder.logits], is_lm_head=True)
+        logits = [self._decoder.logits]
+        for wanted in (*zip(pieces), logits):
+            self._token |= Piece(graph, wanted).run(self._token)
+        self._on_cpu(
+            output, "logits", graph, [*pieces, self._fixed.remaining], logits, is_lm_head=True
+        )
         return [compiled for _, compiled in done]
 
     def _too_small(self, what: str, size: int) -> InputError:

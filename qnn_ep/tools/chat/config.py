@@ -10,9 +10,6 @@ from typing import Any
 from qnn_ep.errors import InputError
 
 CONFIG = "genai_config.json"
-# onnxruntime-genai ends a prompt at the first padding token, and chat models pad with the token
-# that also ends each turn. No real token is -1, yet Gather takes it: it means the last row.
-PADDING_TOKEN = -1
 _SIZES = ("context_length", "vocab_size")
 _DECODER_SIZES = (
     "head_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers",
@@ -65,11 +62,11 @@ class Config:
         whole = json.loads(self.as_text())
         model, decoder = whole["model"], whole["model"]["decoder"]
         model |= {"type": "decoder-pipeline", "context_length": context}
-        model |= {"pad_token_id": PADDING_TOKEN}
         del decoder["filename"]
-        windows = {"window_size": window, "alignment": "left", "slide_key_value_cache": False}
+        windows = {"window_size": window, "slide_inputs": False, "slide_key_value_cache": False}
         decoder |= {"pipeline": [stages], "sliding_window": windows}
         decoder |= {"num_hidden_layers": cache_layers}
+        decoder.setdefault("inputs", {})["attention_mask"] = self.name_of("attention_mask")
         decoder.setdefault("session_options", {})["provider_options"] = []
         search = {"max_length": context, "past_present_share_buffer": True}
         whole.setdefault("search", {}).update(search)

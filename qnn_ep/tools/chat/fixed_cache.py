@@ -22,7 +22,7 @@ from qnn_ep.tools.chat.host_inputs import HostInputs, Rotation
 from qnn_ep.tools.chat.plain_form import ATTENTION, PAST, ROTARY
 from qnn_ep.tools.model.editing import OURS, cloned, tidied
 from qnn_ep.tools.model.graph import OnnxGraph
-from qnn_ep.tools.model.node_writer import NodeWriter, Steps, reroute
+from qnn_ep.tools.model.node_writer import NodeWriter, Steps, reroute, supersede
 
 _HALF, _FLOAT = onnx_ir.DataType.FLOAT16, onnx_ir.DataType.FLOAT
 _FLOAT_MASK = -30_000.0  # Leaves room for the scores in half precision.
@@ -38,14 +38,18 @@ class FixedDecoder(NamedTuple):
     for_npu: list[str]  # Masks and rotary rows.
     new_rows: Mapping[str, list[str]]  # By the label of the attention that made them.
     last_token: str  # The head's input.
+    remaining: str  # The tokens of the prompt that are yet to be run.
     caches: Mapping[str, str]  # The output for each input, with the counter's.
+    head_output: str
 
     def outputs_of(self, layers: Sequence[Stretch]) -> list[str]:
         labels = (node.label for layer in layers for node in layer.having(ATTENTION))
         return [layers[-1].output, *(name for label in labels for name in self.new_rows[label])]
 
 
-def with_fixed_cache(decoder: Decoder, context: int, *, is_for_one_token: bool) -> FixedDecoder:
+def with_fixed_cache(
+    decoder: Decoder, window: int, context: int, *, is_for_one_token: bool
+) -> FixedDecoder:
     """The forms for one token and for a window differ only inside the layers."""
     model, values = cloned(decoder.graph)
     graph, config = model.graph, decoder.config
@@ -64,31 +68,45 @@ def with_fixed_cache(decoder: Decoder, context: int, *, is_for_one_token: bool) 
     declare(counter, decoder.attention[0].attributes["kv_num_heads"])
     graph.inputs.append(counter)
     add = NodeWriter(graph, f"{OURS}host")
-    host = HostInputs(add, values[decoder.ids], counter, context)
+    if (mask := values.get(config.name_of("attention_mask"))) is None:
+        graph.inputs.append(mask := Value(name=config.name_of("attention_mask")))
+        mask.dtype = onnx_ir.DataType.INT64
+    uses = list((ids := values[decoder.ids]).uses())
+    host = HostInputs(add, ids, mask, counter, window, context)
+    reroute(ids, host.ids, uses)
     graph.outputs.append(counted := host.counted())
     counted.name = config.name_of("present_key_names") % len(attention)
     counted.type, counted.shape = counter.type, counter.shape
+    hidden = values[decoder.head.input]
+    uses, last = list(hidden.uses()), add.Gather(hidden, host.last_row, axis=1)
+    reroute(hidden, last, uses)
 
     writer = _Writer(decoder, host, context, spread, is_for_one_token)
     for node in rotary.values():
         writer.rotate(node)
+    zero = np.array(0, np.float16) if spread is None else np.array(128, np.uint8)
     caches, new_rows = {str(counter.name): counted.name}, {}
     for label, node in attention.items():
         heads, new = node.attributes["kv_num_heads"].as_int(), writer.attend(node)
         places = host.key_places(heads, config.head_size), host.value_places(heads)
         pasts, presents = filter(None, node.inputs[PAST]), node.outputs[1:3]
-        for past, present, indices, rows in zip(pasts, presents, places, new, strict=True):
+        for past, present, indices, rows, axis in zip(
+            pasts, presents, places, new, (3, 2), strict=True
+        ):
             declare(past, heads)
             declare(present, heads)
             caches[str(past.name)], rows.name = str(present.name), f"{present.name}/new_rows"
-            reroute(present, add.ScatterND(past, indices, rows))
+            reroute(present, add.ScatterND(past, indices, host.to_write(rows, axis, zero)))
         new_rows[label] = [str(rows.name) for rows in new]
-    hidden = values[decoder.head.input]
-    uses, last = list(hidden.uses()), add.Gather(hidden, host.last_row, axis=1)
-    reroute(hidden, last, uses)
+    scores = values[decoder.logits]
+    uses = list(scores.uses())
+    reroute(scores, host.when_done(scores), uses)
     graph.outputs.extend(host.for_npu)
+    head = str(values[decoder.head.output].name)
     fixed, for_npu = tidied(model, decoder.graph.folder), [str(x.name) for x in host.for_npu]
-    return FixedDecoder(fixed, for_npu, new_rows, str(last.name), caches)
+    return FixedDecoder(
+        fixed, for_npu, new_rows, str(last.name), str(host.remaining.name), caches, head
+    )
 
 
 def _scores(attention: Node) -> tuple[float, ...]:
@@ -188,7 +206,7 @@ class _Writer:
         weights = self._weights(add, node, scores, heads // shared)
         y = add.rounded(add.MatMul(weights, joined(past_values, v, v_steps, [-1, size])), y_steps)
         y = add.Transpose(reshaped(y, y_steps, 1, heads, -1, size), perm=[0, 2, 1, 3])
-        reroute(node.outputs[0], add.Reshape(add.rounded(y, y_steps), [1, -1, heads * size]))
+        supersede(node.outputs[0], add.Reshape(add.rounded(y, y_steps), [1, -1, heads * size]))
         if self.spread:
             return [x.producer().inputs[0] for x in (k, v)]  # type: ignore[union-attr, misc]
         return [add.Cast(x, to=_HALF) for x in (k, v)]

@@ -11,22 +11,24 @@ from onnx_ir import Node, Value
 from qnn_ep.errors import InputError
 from qnn_ep.ir.chips import TILE_DEPTH
 from qnn_ep.ir.source.kinds import LAYERS
-from qnn_ep.tools.chat.decoder import Stretch
+from qnn_ep.ir.source.slicing import backward_slice
 from qnn_ep.tools.model.editing import OURS, cloned, tidied
 from qnn_ep.tools.model.graph import OnnxGraph
-from qnn_ep.tools.model.node_writer import NodeWriter, Steps, reroute
+from qnn_ep.tools.model.node_writer import NodeWriter, Steps, supersede
 
 
-def with_split_head(graph: OnnxGraph, head: Stretch, count: int) -> tuple[OnnxGraph, list[str]]:
-    """The graph, and the results of the pieces. The head's output is their Concat."""
+def with_split_head(graph: OnnxGraph, output: str, count: int) -> tuple[OnnxGraph, list[str]]:
+    """The graph, and the results of the pieces. The head's `output` is their Concat."""
     if count == 1:
-        return graph, [head.output]
+        return graph, [output]
     model, values = cloned(graph)
-    (label,) = (node.outputs[0] for node in head.having(*LAYERS))
+    label = next(
+        x for x in backward_slice([graph.producers[output]], graph.producers) if x.op in LAYERS
+    ).outputs[0]
     product, add = values[label].producer(), NodeWriter(model.graph, f"{OURS}head")
     assert product
     x, *weights = product.inputs
-    columns, steps = _columns(product), Steps.of(values[head.output].producer())
+    columns, steps = _columns(product), Steps.of(values[output].producer())
     width = -(-columns // (count * TILE_DEPTH)) * TILE_DEPTH
     pieces = []
     for start, stop in pairwise([*range(0, columns, width), columns]):
@@ -35,9 +37,7 @@ def with_split_head(graph: OnnxGraph, head: Stretch, count: int) -> tuple[OnnxGr
         attributes |= {"N": stop - start} if "N" in attributes else {}
         y = add.node(product.op_type, x, *own, domain=product.domain, **attributes).outputs[0]
         pieces.append(add.quantized(y, steps) if steps else y)
-    reroute(whole := values[head.output], joined := add.Concat(*pieces, axis=2))
-    if not joined.is_graph_output():
-        whole.name, joined.name = f"{head.output}/before", head.output
+    supersede(values[output], add.Concat(*pieces, axis=2))
     return tidied(model, graph.folder), [str(piece.name) for piece in pieces]
 
 

@@ -1,8 +1,8 @@
 """What the CPU works out for each window of tokens: positions, masks and rotary rows.
 
-onnxruntime-genai counts a window's padding as tokens, so its positions are wrong from the second
-prompt on. The true count is therefore kept in one more layer of the cache, which starts as zeros
-with each generator.
+onnxruntime-genai can cut a prompt into windows, but then counts their padding as tokens, and is
+wrong from the second prompt on. So it is told to hand over the whole prompt, once for each window.
+How far that has come is counted in one more layer of the cache, which starts as zeros.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ import onnx_ir
 from onnx_ir import Value
 
 from qnn_ep.ir.tensor import Array
-from qnn_ep.tools.chat.config import PADDING_TOKEN
 from qnn_ep.tools.model.node_writer import NodeWriter, Steps
 
 _INT64 = onnx_ir.DataType.INT64
 _BASE = 128  # Of the count's digits, which any type of cache holds exactly.
 _DIGITS = _BASE ** np.arange(3)
+_ONE_ROW = [1, 1, -1]
 
 
 class Rotation(NamedTuple):
@@ -35,35 +35,61 @@ class Rotation(NamedTuple):
 
 
 class HostInputs:
-    """`for_npu` has the values that the NPU's graphs read."""
+    """`for_npu` has the values that the NPU's graphs read. Of `mask`, only the length counts."""
 
-    def __init__(self, add: NodeWriter, ids: Value, counter: Value, context: int) -> None:
+    def __init__(
+        self, add: NodeWriter, ids: Value, mask: Value, counter: Value, window: int, context: int
+    ) -> None:
         self._add, self._counter, self._context = add, counter, context
         self.for_npu: list[Value] = []
         self.mask, self.key_places, self.value_places = map(
             cache, (self._mask, self._key_places, self._value_places)
         )
-        ids = add.Cast(add.Reshape(ids, [-1]), to=_INT64)
-        self._offsets = add.Range(0, add.Size(ids), 1)
-        is_real = add.Cast(add.Not(add.Equal(ids, PADDING_TOKEN)), to=_INT64)
-        count = add.ReduceSum(is_real, keepdims=0)
+        given, total = add.Size(ids), add.Size(mask)
+        is_too_long = add.Greater(total, context)
+        total = self._unless(is_too_long, f"a chat has at most {context} tokens", total)
         self._digit_places = np.outer(np.arange(len(_DIGITS)), [0, 0, 1, 0])
         digits = add.Cast(add.GatherND(counter, self._digit_places), to=_INT64)
-        self._start = add.ReduceSum(add.Mul(digits, _DIGITS), keepdims=0)
-        end = add.Add(self._start, count)
-        # ONNX has no assertion. A Gather out of range fails, and the error has the node's name.
-        check = add.node("Gather", [0], add.Cast(add.Greater(end, context), to=_INT64))
-        check.name = f"the chat is longer than the context of {context} tokens"
-        self._start, self._end = (add.Add(x, check.outputs[0]) for x in (self._start, end))
-        self.last_row = add.Reshape(add.Sub(count, 1), [1])
-        # Padding is written too, and later overwritten. No token reads the cache's last row.
-        self._positions = add.Min(add.Add(self._start, self._offsets), context - 1)
+        first = add.Sub(total, given)
+        self._start = add.Max(add.ReduceSum(add.Mul(digits, _DIGITS), keepdims=0), first)
+        self._offsets = add.Range(0, add.Where(add.Equal(given, 1), 1, window), 1)
+        self._end = add.Min(add.Add(self._start, add.Size(self._offsets)), total)
+        self.remaining = add.Sub(total, self._end)
+        # The last token is repeated to fill the window.
+        self._positions = add.Min(add.Add(self._start, self._offsets), add.Sub(self._end, 1))
+        self.ids = add.Gather(ids, add.Sub(self._positions, first), axis=1)
+        count = add.Sub(self._end, self._start)
+        self._count = add.Reshape(count, [1])
+        self.last_row = add.Sub(self._count, 1)
+        # No token reads the cache's last row, so it can take the row of zeros too.
+        self._written = add.Min(add.Range(self._start, add.Add(self._end, 1), 1), context - 1)
+
+    def _unless(self, is_wrong: Value, message: str, size: object) -> Value:
+        """ONNX has no assertion. A Gather out of range fails, and the error has the node's name."""
+        add = self._add
+        check = add.node("Gather", [0], add.Cast(is_wrong, to=_INT64))
+        check.name = message
+        return add.Add(size, check.outputs[0])
+
+    def when_done(self, logits: Value) -> Value:
+        add, message = self._add, "onnxruntime-genai did not run each window of the prompt"
+        return add.Reshape(logits, self._unless(add.Greater(self.remaining, 0), message, _ONE_ROW))
 
     def counted(self) -> Value:
         """The counter after this window."""
         add = self._add
         digits = add.Cast(add.Mod(add.Div(self._end, _DIGITS), _BASE), to=self._counter.dtype)
         return add.ScatterND(self._counter, self._digit_places, digits)
+
+    def to_write(self, rows: Value, axis: int, zero: Array) -> Value:
+        """The real ones, and a row of zeros.
+
+        onnxruntime-genai does not run the token that it generated last before a new prompt, but
+        counts it. On the CPU provider that leaves a row of zeros, so it does here.
+        """
+        add = self._add
+        real = add.Slice(rows, [0], self._count, [axis])
+        return add.Pad(real, [int(place == 4 + axis) for place in range(8)], zero)
 
     def rotation(
         self, tables: Sequence[Array], size: int, is_interleaved: bool, is_quantized: bool
@@ -101,7 +127,7 @@ class HostInputs:
     def _value_places(self, heads: int) -> Value:
         """The indices of a ScatterND with new values of [1, heads, tokens, head size]."""
         add, by_head = self._add, np.arange(heads).reshape(1, -1, 1, 1) * [0, 1, 0]
-        return add.Add(by_head, add.Mul(add.Reshape(self._positions, [-1, 1]), [0, 0, 1]))
+        return add.Add(by_head, add.Mul(add.Reshape(self._written, [-1, 1]), [0, 0, 1]))
 
     def _key_places(self, heads: int, size: int) -> Value:
         """The same for new keys of [1, heads, head size, tokens].
@@ -110,6 +136,6 @@ class HostInputs:
         """
         add, by_head = self._add, np.arange(heads).reshape(1, -1, 1, 1, 1) * [0, 1, 0, 0]
         starts = np.arange(size).reshape(-1, 1, 1) * self._context
-        flat = add.Add(starts, add.Reshape(self._positions, [-1, 1]))
+        flat = add.Add(starts, add.Reshape(self._written, [-1, 1]))
         row, column = add.Div(flat, size), add.Mod(flat, size)
         return add.Add(by_head, add.Add(add.Mul(row, [0, 0, 1, 0]), add.Mul(column, [0, 0, 0, 1])))

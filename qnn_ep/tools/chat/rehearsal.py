@@ -8,7 +8,6 @@ import numpy as np
 
 from qnn_ep.errors import InputError
 from qnn_ep.ir.sqnr import sqnr
-from qnn_ep.tools.chat.config import PADDING_TOKEN
 from qnn_ep.tools.chat.decoder import Decoder
 from qnn_ep.tools.chat.fixed_cache import FixedDecoder
 from qnn_ep.tools.measure.piece import Piece
@@ -27,22 +26,24 @@ class Rehearsal(NamedTuple):
 
 def rehearse(decoder: Decoder, fixed: FixedDecoder, single: FixedDecoder, window: int) -> Rehearsal:
     """`fixed` is for a window, and `single` for one token."""
-    graph, counts = fixed.graph, [window, window // 2, 1]
-    tokens = np.random.default_rng(0).integers(decoder.config.vocabulary, size=sum(counts))
+    graph = fixed.graph
+    tokens = np.random.default_rng(0).integers(decoder.config.vocabulary, size=window * 3 // 2 + 1)
     inputs = {str(x.name): x for x in graph.model.graph.inputs}
     cache = {
         past: np.zeros(inputs[past].shape.numpy(), inputs[past].dtype.numpy())  # type: ignore[union-attr]
         for past in fixed.caches
     }
-    runs = []
-    for ids, length in zip(np.split(tokens, np.cumsum(counts)), (window, window, 1), strict=False):
-        graph = (fixed if length > 1 else single).graph
-        padded = np.pad(ids, (0, length - len(ids)), constant_values=PADDING_TOKEN)
-        known = cache | {decoder.ids: decoder.feed(padded)[decoder.ids]}
+    runs, mask = [], inputs[decoder.config.name_of("attention_mask")]
+    prompt, token = decoder.feed(tokens[:-1])[decoder.ids], decoder.feed(tokens[-1:])[decoder.ids]
+    for ids, form in ((prompt, fixed), (prompt, fixed), (token, single)):
+        graph, total = form.graph, prompt.size + (ids is token)
+        known = cache | {decoder.ids: ids, str(mask.name): np.ones((1, total), mask.dtype.numpy())}  # type: ignore[union-attr]
         known |= Piece(graph, [decoder.embedding.output, *fixed.for_npu]).run(known)
         for layer in decoder.layers:
             known |= Piece(graph, fixed.outputs_of([layer])).run(known)
-        known |= Piece(graph, [fixed.last_token, *fixed.caches.values()]).run(known)
+        known |= Piece(graph, [fixed.last_token, fixed.remaining, *fixed.caches.values()]).run(
+            known
+        )
         cache = {past: known[present] for past, present in fixed.caches.items()}
         runs.append(known)
 

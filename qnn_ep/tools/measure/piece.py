@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from qnn_ep.ir.source.slicing import needed_for
+from qnn_ep.ir.source.slicing import backward_slice
 from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.measure.runners import Cpu
 from qnn_ep.tools.model.editing import cut, serialized
@@ -13,8 +13,10 @@ from qnn_ep.tools.model.inputs import Feed
 
 
 def nodes_between(graph: OnnxGraph, known: Container[str], wanted: Iterable[str]) -> list[OnnxNode]:
-    unknown = (node for node in graph.nodes if not all(y in known for y in node.outputs))
-    return needed_for([name for name in wanted if name not in known], unknown)
+    last = dict.fromkeys(
+        graph.producers[x] for x in wanted if x not in known and x in graph.producers
+    )
+    return sorted(backward_slice(last, graph.producers, known), key=lambda node: node.index)
 
 
 class Piece:

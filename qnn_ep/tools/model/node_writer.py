@@ -100,6 +100,13 @@ def _array(given: Any) -> Array:
     return array.astype(np.float32) if array.dtype == np.float64 else array.copy(order="C")
 
 
+def supersede(old: Value, new: Value) -> None:
+    """`new` takes the place and the name of `old`."""
+    name = old.name
+    reroute(old, new)
+    old.name, new.name = f"{name}/before", name
+
+
 def reroute(old: Value, new: Value, uses: Any = None) -> None:
     """The readers of `old`, or these `uses` of it, read `new`. An output keeps its name."""
     for node, index in list(old.uses() if uses is None else uses):

@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from qnn_ep.compiler.padding.caches import has_given_length
 from qnn_ep.compiler.padding.host import INT64
 from qnn_ep.compiler.padding.layouts import Layout, Layouts, joined
 from qnn_ep.compiler.padding.padder import Padded, Padder
@@ -186,12 +187,17 @@ def group_query_attention(p: Padder, node: SourceNode) -> None:
     q = _sequence(p, node.inputs[0])
     batch, tokens, _ = q.layouts
     new = [_sequence(p, name, batch, tokens) if name else None for name in node.inputs[1:3]]
-    total = p.layout_for(p.entries(length)[0])
-    p.expect(length, [total])
-    is_first = p.entries(length)[0][-1] == p.symbols.history_of(tokens)[-1]
-    host = p.host
-    is_prompt = host.Equal(host.size(total), host.size(tokens))
-    host.require(is_prompt if is_first else host.Not(is_prompt))
+    host, total, is_first = p.host, p.layouts(caches[0])[2], False
+    if not has_given_length(p.source, node):
+        total = p.layout_for(p.entries(length)[0])
+        p.expect(length, [total])
+        is_first = p.entries(length)[0][-1] == p.symbols.history_of(tokens)[-1]
+        is_prompt = host.Equal(host.size(total), host.size(tokens))
+        host.require(is_prompt if is_first else host.Not(is_prompt))
+    else:  # The length is an input, and any that fits the buffer will do.
+        given, last_given = (host.flat(host.cast(p.on_host(x), INT64)) for x in node.inputs[6:4:-1])
+        host.require(host.Not(host.Greater(given, host.size(total))))
+        host.require(host.Not(host.Less(host.Add(last_given, 1), host.size(tokens))))
 
     # A first prompt starts at 0. Other tokens end at `last`, so padded ones must end later.
     last, spare = p.operand(node.inputs[5]), p.bucket.capacity(tokens)
