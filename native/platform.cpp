@@ -45,6 +45,18 @@ void* find_symbol(void* library, const char* name) noexcept {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
 }
 
+// It lies beside the driver, whose service has a path such as \SystemRoot\System32\...\x.sys.
+std::string rpc_library() {
+  wchar_t driver[2 * MAX_PATH] = L"";
+  DWORD bytes = sizeof driver;
+  RegGetValueW(HKEY_LOCAL_MACHINE, L"SYSTEM\\CurrentControlSet\\Services\\qcnspmcdm", L"ImagePath",
+               RRF_RT_REG_SZ | RRF_ZEROONFAILURE, nullptr, driver, &bytes);
+  std::string path = std::filesystem::path(driver).replace_filename("libcdsprpc.dll").u8string();
+  const std::string root = "\\SystemRoot";
+  const bool is_under_root = _strnicmp(path.c_str(), root.c_str(), root.size()) == 0;
+  return is_under_root ? environment("SystemRoot") + path.substr(root.size()) : path;
+}
+
 bool has_npu_file() noexcept { return false; }
 
 void watch_for_fork() {}
@@ -136,6 +148,8 @@ void* load_library(const std::string& path) {
 }
 
 void* find_symbol(void* library, const char* name) noexcept { return dlsym(library, name); }
+
+std::string rpc_library() { return library_name("cdsprpc"); }
 
 bool has_npu_file() noexcept {
   const auto exists = [](const char* path) { return access(path, F_OK) == 0; };

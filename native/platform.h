@@ -30,6 +30,9 @@ void* load_library(const std::string& path);
 // The same for a QNN backend, which on a device must also be told where its other half is.
 void* load_backend_library(const std::string& path);
 
+// The driver's library for memory that the NPU shares. It need not exist.
+std::string rpc_library();
+
 // Whether the driver of Qualcomm's NPU has made its file under /dev.
 bool has_npu_file() noexcept;
 

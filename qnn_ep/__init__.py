@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         state,
     )
     from qnn_ep.saver.recording import get_recorder_path, record
+    from qnn_ep.tools.accelerate import accelerate
     from qnn_ep.tools.chat.quantize import ChatQuantization, quantize_chat
     from qnn_ep.tools.deploy.compile import compile_model
     from qnn_ep.tools.deploy.records import Compiled
@@ -40,8 +41,8 @@ if TYPE_CHECKING:
 __all__ = [
     "BackendError", "ChatQuantization", "Comparison", "Compiled", "Const", "Emitter", "Error",
     "Event", "Explanation", "InputError", "Op", "OpDef", "OptionError", "PartitionState", "Profile",
-    "QnnWarning", "Quantization", "Report", "SessionState", "Tensor", "Unsupported", "add_listener",
-    "builder", "compare", "compile_model", "explain", "get_ep_name", "get_ep_names",
+    "QnnWarning", "Quantization", "Report", "SessionState", "Tensor", "Unsupported", "accelerate",
+    "add_listener", "builder", "compare", "compile_model", "explain", "get_ep_name", "get_ep_names",
     "get_library_path", "get_recorder_path", "profile", "quantize", "quantize_chat", "record",
     "register", "remove_builder", "remove_listener", "report", "require", "session", "state",
 ]  # fmt: skip
@@ -55,6 +56,7 @@ _HOMES = (
     "compiler.registry",
     "ir.ops",
     "saver.recording",
+    "tools.accelerate",
     "tools.deploy.compile",
     "tools.diagnose.explain",
     "tools.diagnose.compare",

@@ -123,18 +123,31 @@ def _open(
 ) -> ort.InferenceSession:
     import onnxruntime as ort
 
+    source = model if isinstance(model, bytes) else os.path.expanduser(model)  # noqa: PTH111
+    return open_with(ort.InferenceSession, source, session_options, options, outline)
+
+
+def open_with(
+    construct: Callable[..., ort.InferenceSession],
+    source: str | os.PathLike[str] | bytes,
+    session_options: ort.SessionOptions | None,
+    options: Mapping[str, str],
+    outline: Outline | None = None,
+) -> ort.InferenceSession:
+    """`construct` takes the arguments of `onnxruntime.InferenceSession`."""
+    import onnxruntime as ort
+
     from qnn_ep.provider.config import split_long_values
     from qnn_ep.provider.watch import watching
 
     session_options = session_options or ort.SessionOptions()
     _add_provider(session_options, split_long_values(options))
-    source = model if isinstance(model, bytes) else os.path.expanduser(model)  # noqa: PTH111
     with watching(outline) as watch:
         try:
-            opened = ort.InferenceSession(source, session_options, enable_fallback=False)
+            opened = construct(source, session_options, enable_fallback=False)
         except Exception as error:
             if watch.error is None:
-                raise _explained(error, model, watch.sessions) from error
+                raise _explained(error, source, watch.sessions) from error
     if watch.error:
         raise watch.error
     if not watch.sessions:
@@ -173,6 +186,10 @@ def _add_provider(session_options: ort.SessionOptions, options: dict[str, str]) 
             f"these SessionOptions already have the provider, with {_added[session_options]}; "
             "use new ones for other options"
         )
+
+
+def has_provider(session_options: ort.SessionOptions) -> bool:
+    return session_options in _added
 
 
 def _keep_float_biases(session_options: ort.SessionOptions) -> None:

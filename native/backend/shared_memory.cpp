@@ -27,7 +27,7 @@ void find(void* library, const char* name, Function*& function) {
 Rpc load_rpc() noexcept {
   Rpc loaded;
   try {
-    void* library = platform::load_library(platform::library_name("cdsprpc"));
+    void* library = platform::load_library(platform::rpc_library());
     find(library, "rpcmem_alloc", loaded.allocate);
     find(library, "rpcmem_to_fd", loaded.descriptor_of);
     find(library, "rpcmem_free", loaded.release);

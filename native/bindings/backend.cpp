@@ -125,11 +125,12 @@ py::bytes context_binary(const Context& context) {
   return written < size ? py::bytes(buffer, written) : binary;
 }
 
-void reload_on_restart(Context& context, std::vector<Config> configs,
+void reload_on_restart(Context& context, const py::object& get_configs,
                        const py::object& read_binary) {
-  context.on_restart = [configs = std::move(configs),
+  context.on_restart = [get = std::make_shared<PythonObject>(get_configs),
                         read = std::make_shared<PythonObject>(read_binary)](Context& lost) {
     with_python([&] {
+      const auto configs = get->call("__call__").cast<std::vector<Config>>();
       const Bytes binary(read->call("__call__"));
       const py::gil_scoped_release no_gil;
       lost.reload(configs, binary.view());

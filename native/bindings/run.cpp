@@ -118,6 +118,7 @@ void bind_run(py::module_& module) {
       .def_property_readonly("runs", [](const Monitor& m) { return m.runs.load(); })
       .def("listen", [](Monitor& m, bool on) { m.listening = on; })
       .def("register_value", &Monitor::register_value)
+      .def("release_when_idle", &Monitor::release_when_idle)
       .def("forget", &Monitor::forget);
 }
 

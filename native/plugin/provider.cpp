@@ -105,12 +105,13 @@ Provider::Provider(const py::object& session, const OrtSessionOptions* options)
     return guarded([&] {
       provider(ep).apply_run_option(options, "qnn.htp_perf_mode");
       provider(ep).apply_run_option(options, "qnn.rpc_control_latency");
-      provider(ep).monitor_->runs.fetch_add(1, std::memory_order_relaxed);
+      provider(ep).monitor_->begin_run();
       provider(ep).notify("run_started");
     });
   };
   OnRunEnd = [](OrtEp* ep, const OrtRunOptions* options, bool) {
     return guarded([&] {
+      provider(ep).monitor_->end_run();
       provider(ep).apply_run_option(options, "qnn.htp_perf_mode_post_run");
       provider(ep).notify("run_ended");
     });

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from pickle import PickleBuffer
 from typing import TYPE_CHECKING, TypeVar
@@ -31,6 +32,7 @@ from qnn_ep.backend.executable import (
 )
 from qnn_ep.backend.library import Library, forward_log, load_library, log_level
 from qnn_ep.backend.program import Variant
+from qnn_ep.backend.spill_fill import Member, Sharing
 from qnn_ep.backend.status import (
     OUT_OF_MEMORY,
     BackendDied,
@@ -117,8 +119,7 @@ class Backend:
         self.compiled: list[str] = []  # The names of the graphs so far.
         self._device_configs = configs.device_configs(options, self.target)
         self._validating_device: _native.Device | None = None
-        # Contexts can share a spill-fill buffer. The one that owns it, and the buffer's size.
-        self._spill_fill_group: tuple[_native.Context, int] | None = None
+        self._spill_fill = Sharing()
         with _soc_lock:
             self.adopt_chip(self.target.soc, options.vtcm_mb)
             for library in filter(None, (validator, executor)):
@@ -139,6 +140,11 @@ class Backend:
         try:
             return _native.Device(library.backend, self._device_configs)
         except CallError as error:
+            if library.chip and library.chip.number != self.target.soc:
+                raise OptionError(
+                    f"this device is {library.chip.name}, and cannot compile for soc_model="
+                    f"{self.target.soc}; do that on x86-64 ({error})"
+                ) from None
             if library.is_on_device:
                 architecture = library.chip.architecture if library.chip else 0
                 remedy = why_unreachable(library.path, architecture)
@@ -278,7 +284,7 @@ class Backend:
         read_binary: Callable[[], Binary] = context.binary
         if is_alone and self.target.is_on_device and not self.is_observed:
             read_binary = spill([context.binary()], size)
-            context.reload_on_restart(self._setup.loading_configs, read_binary)
+            context.reload_on_restart(partial(list, self._setup.loading_configs), read_binary)
         return Executable(name, context, native, inputs, outputs, read_binary, size=size)
 
     def load(
@@ -295,10 +301,14 @@ class Backend:
         shares = spill_fill_bytes or self.options.enable_htp_spill_fill_buffer
         with self.selected():
             if shares and needed and self.target.is_on_device:  # The emulator has no such buffer.
-                context = self._load_into_group(binary, max(needed, spill_fill_bytes))
+                member = Member(
+                    self._spill_fill, max(needed, spill_fill_bytes), setup.loading_configs
+                )
+                context = member.joined(partial(self._loaded, binary))
+                context.reload_on_restart(member.configs_after_restart, read_again)
             else:
                 context = self._loaded(binary, setup.loading_configs)
-            context.reload_on_restart(setup.loading_configs, read_again)
+                context.reload_on_restart(partial(list, setup.loading_configs), read_again)
             return {
                 name: Executable(
                     name,
@@ -322,16 +332,6 @@ class Backend:
                 f"the NPU has no memory for {len(binary) >> 20} MiB more; close other sessions, or "
                 f"lower max_shape_variants ({error})"
             ) from None
-
-    def _load_into_group(self, binary: Binary, size: int) -> _native.Context:
-        """The first context sizes a group's buffer, so a larger one starts a new group."""
-        first, room = self._spill_fill_group or (None, 0)
-        joins = configs.spill_fill_config(first.address, room) if first and size <= room else None
-        group = joins or configs.spill_fill_config(0, size)
-        context = self._loaded(binary, [*self._setup.loading_configs, group])
-        if not joins:
-            self._spill_fill_group = context, size
-        return context
 
     def spill_fill_bytes(self, binary: Binary) -> int:
         return _native.describe_binary(self._setup.system_library, binary)[3]

@@ -22,7 +22,8 @@ def missing_parts(backend: Path, architecture: int) -> Iterator[str]:
     """Each with its remedy. An `architecture` of 0 is not known."""
     if sys.platform != "win32":
         yield from _driver_problems()
-    if not architecture:
+    # Without any stubs, Windows runs the graph on the driver's own runtime.
+    if not architecture or (sys.platform == "win32" and not has_stubs(backend)):
         return
     stub = library_name(f"QnnHtpV{architecture}Stub")
     skeleton = f"libQnnHtpV{architecture}Skel.so"

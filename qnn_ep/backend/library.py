@@ -47,8 +47,11 @@ class Library:
 
     @cached_property
     def is_on_device(self) -> bool:
-        """Whether it drives a real NPU. On a Snapdragon PC, one for x86-64 Python does too."""
-        is_for_arm = is_arm64() and sys.platform != "win32"
+        """Whether it drives a real NPU. There is no emulator for ARM64, with stubs or without.
+
+        On a Snapdragon PC, a library for x86-64 Python that has stubs drives the NPU too.
+        """
+        is_for_arm = "ARM64" in sys.version if sys.platform == "win32" else is_arm64()
         return self.kind == "htp" and (is_for_arm or has_stubs(self.path))
 
     @cached_property

@@ -26,6 +26,7 @@ _MODES = {
     "low_power_saver": (True, 1000, 0x30),
     "extreme_power_saver": (True, 1000, 0x10),
 }
+_RELEASED_WHEN_IDLE, _IDLE = ("burst", "sustained_high_performance"), "low_power_saver"
 
 
 def mode_configs(mode: str, vote_id: int) -> list[bytes]:
@@ -44,11 +45,13 @@ def latency_configs(microseconds: int) -> list[bytes]:
 
 
 class Power:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, monitor: _native.Monitor) -> None:
         self._backend, options = backend, backend.options
         if (options.htp_performance_mode != "default" or options.rpc_control_latency) and self.vote:
             configs = mode_configs(options.htp_performance_mode, self.vote.id)
             self.vote.set(configs + latency_configs(options.rpc_control_latency))
+            if options.htp_performance_mode in _RELEASED_WHEN_IDLE:
+                monitor.release_when_idle(self.vote, configs, mode_configs(_IDLE, self.vote.id))
 
     @cached_property
     def vote(self) -> _native.PowerVote | None:

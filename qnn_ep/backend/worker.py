@@ -33,6 +33,7 @@ _START_SECONDS = 120
 _POLL_SECONDS = 0.1  # On Windows, Ctrl-C does not interrupt a wait.
 # Nothing in a graph sends these: they come from a user, or from a system that is out of memory.
 _SENT_FROM_OUTSIDE = ("SIGHUP", "SIGINT", "SIGKILL", "SIGTERM", "SIGXCPU")
+_ENDED_ON_WINDOWS = (1, 15, 0xC000013A, 0xFFFFFFFF)  # By taskkill, os.kill, Ctrl-C, Stop-Process.
 _STDERR_TAIL_BYTES = 2000
 
 Reply: TypeAlias = tuple[Any, Sequence[tuple[int, str]]]  # A result, and the backend's log.
@@ -63,6 +64,7 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
                 start_new_session=True,  # Ctrl-C is for us to handle.
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # On Windows too.
             )
         except (OSError, TypeError) as error:
             raise _cannot_start(error) from None
@@ -140,7 +142,10 @@ class _Worker:
         status, said = self._process.wait(), self._stderr_tail()
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         message = f"{how}: {said}" if said else how
-        if how in _SENT_FROM_OUTSIDE or "bad_alloc" in said or "MemoryError" in said:
+        was_ended = how in _SENT_FROM_OUTSIDE or (
+            os.name == "nt" and status in _ENDED_ON_WINDOWS and not said
+        )
+        if was_ended or "bad_alloc" in said or "MemoryError" in said:
             return OutsideFailure(f"the worker process was ended, or ran out of memory ({message})")
         return BackendDied(f"the backend crashed ({message})")
 

@@ -30,6 +30,8 @@ from qnn_ep.compiler.optimize import (
     caches,
     columns,
     constant_arithmetic,
+    groups,
+    pads,
     phases,
     rows,
     tables,
@@ -133,8 +135,12 @@ OPTIMIZATIONS = (
     affine.fold_quantized_affine,
     columns.split_projections,  # With their biases, which are folded by now.
     columns.shuffle_channels,
+    groups.unjoined_channels,
+    groups.packed_groups,
+    groups.product_of_groups,
     tables.table_lookups,
     tables.running_counts,
+    pads.pad_in_convolution,  # So that the next sees the convolution as it is.
     phases.space_to_depth,
     phases.strided_signal,
     phases.polyphase,  # It makes plain convolutions, which `fold_time` can take along.

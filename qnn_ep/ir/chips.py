@@ -76,7 +76,9 @@ CHIPS = (
     Chip(54, "SM7475", 69, _snapdragon("7+ Gen 2"), vtcm_mb=4),
     Chip(57, "SM8650", 75, _snapdragon("8 Gen 3")),
     Chip(58, "SSG2125P", 73, vtcm_mb=2),
-    Chip(60, "SC8380XP", 73, _snapdragon("X Elite", "X Plus"), slow_8_bit_softmax=True),
+    Chip(
+        60, "SC8380XP", 73, (*_snapdragon("X Elite", "X Plus"), "SC8340XP"), slow_8_bit_softmax=True
+    ),
     Chip(61, "SM7435", 73, _snapdragon("7s Gen 2"), vtcm_mb=2),
     Chip(62, "SA8540", 68, has_estimates=True),
     Chip(64, "SM7550", 73, _snapdragon("7 Gen 3"), vtcm_mb=2),

@@ -75,7 +75,7 @@ class Options:
         Trait.NEEDS_DEVICE,
     )
     vtcm_mb: int = option(
-        integer("megabytes"), 0, "On-chip memory for each graph; 0 is the backend's default."
+        integer("megabytes"), 0, "On-chip memory for each graph; 0 is all of the chip's."
     )
     htp_graph_finalization_optimization_mode: int = option(
         choice("0", "1", "2", "3", result=int),
@@ -104,7 +104,7 @@ class Options:
             "extreme_power_saver",
         ),
         "default",
-        "The NPU's clocks while the session is open.",
+        "The NPU's clocks. `burst` and `sustained_high_performance` let them fall 300 ms after a run.",
         Trait.NEEDS_DEVICE,
         Trait.NOT_IN_KEY,
     )

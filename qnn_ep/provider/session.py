@@ -76,7 +76,7 @@ class Session:
         self.nodes: list[FusedNode] = []
         self._constants: dict[str, Mapping[str, Value]] = {}  # From `claim` to `compile`.
         self._planning = Planning(self.connection, config)
-        self._power = Power(self.connection.backend)
+        self._power = Power(self.connection.backend, self.monitor)
         self._writer = self._context_writer() if config.writes_context else None
         self._profile_path = (
             self.options.profiling_level != "off" and self.options.profiling_file_path

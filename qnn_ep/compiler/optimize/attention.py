@@ -14,8 +14,8 @@ from qnn_ep.ir.ops import Layout
 
 # Outside these bounds the compiler's cycle estimate shows no gain.
 _SLOW_8_BIT_WIDTHS, _WIDEST_BATCH = range(64, 256), 192
-_TOKENS, _LEAST_8_BIT_TOKENS = range(64, 8193), 128
-_TOKENS_FOR_ANY_HEAD = 1024
+_TOKENS, _LEAST_8_BIT_TOKENS = range(64, 2049), 128
+_TOKENS_OF_ODD_HEADS = range(1024, 1 << 20)
 _MOST_HEADS = 32  # Each head adds its own nodes, and so to the time to compile.
 _LONGEST_CHAIN = 10  # Scaling, masks and their conversions take fewer nodes.
 _BY_TOKEN = (0, 2, 1, 3)  # Swaps heads and tokens.
@@ -95,8 +95,8 @@ def wide_softmax(b: Editor, node: Node) -> Outputs:
 
 @rule(
     Op.MatMul, stage=OPTIMIZE, tuned=True,
-    condition="Batch 1, 64 to 8,192 queries (from 128 in 8 bits), and up to 32 heads. Under 1,024 "
-    "queries, their size is a multiple of 32.",
+    condition="Batch 1, and up to 32 heads. With a size that 32 divides, 64 to 2,048 queries (from "
+    "128 in 8 bits); with any other, from 1,024.",
 )  # fmt: skip
 def split_heads(b: Editor, mix: Node) -> Outputs:
     """Runs attention head by head, on columns of the projections, with no Transpose."""
@@ -104,9 +104,9 @@ def split_heads(b: Editor, mix: Node) -> Outputs:
     if y.rank != 4 or len(mix.inputs) != 2 or any(mix.params.values()):
         return None
     batch, heads, tokens, depth = y.shape
-    if batch != 1 or not 1 < heads <= _MOST_HEADS or tokens not in _TOKENS:
+    if batch != 1 or not 1 < heads <= _MOST_HEADS:
         return None
-    if depth % TILE_DEPTH and tokens < _TOKENS_FOR_ANY_HEAD:
+    if tokens not in (_TOKENS_OF_ODD_HEADS if depth % TILE_DEPTH else _TOKENS):
         return None
     if y.dtype.itemsize == 1 and tokens < _LEAST_8_BIT_TOKENS:
         return None
@@ -116,24 +116,23 @@ def split_heads(b: Editor, mix: Node) -> Outputs:
     queries, keys = product.inputs
     if not product.params.get("transpose_in1") or product.output.shape[:3] != y.shape[:3]:
         return None
-    scores = [
-        b.remake(product, pair, product.output.like((tokens, keys.shape[2])))
-        for pair in zip(_heads(b, queries, heads), _heads(b, keys, heads), strict=True)
-    ]
-    previous = product.output
-    for node in chain:
-        b.origin = node.origin
-        columns = [scores if x is previous else _per_head(b, x, heads) for x in node.inputs]
-        params = {"axis": 1} if node.op is Op.Softmax else {}
-        like = node.output.like(scores[0].shape)
-        if not is_move(node):
-            scores = [b.remake(node, row, like, **params) for row in zip(*columns, strict=True)]
-        previous = node.output
-    b.origin = mix.origin
-    parts = [
-        b.remake(mix, pair, y.like((tokens, depth)))
-        for pair in zip(scores, _heads(b, mix.inputs[1], heads), strict=True)
-    ]
+    steps = [node for node in chain if not is_move(node)]
+    flowing = {product.output, *(node.output for node in chain)}
+    others = {x: _per_head(b, x, heads) for n in steps for x in n.inputs if x not in flowing}
+    parts = []
+    # One head after the other, since HTP keeps to this order, and the scores of all are large.
+    for head, (q, k, v) in enumerate(
+        zip(*(_heads(b, x, heads) for x in (queries, keys, mix.inputs[1])), strict=True)
+    ):
+        b.origin = product.origin
+        scores = b.remake(product, [q, k], product.output.like((tokens, keys.shape[2])))
+        for node in steps:
+            b.origin = node.origin
+            inputs = [scores if x in flowing else others[x][head] for x in node.inputs]
+            params = {"axis": 1} if node.op is Op.Softmax else {}
+            scores = b.remake(node, inputs, node.output.like(scores.shape), **params)
+        b.origin = mix.origin
+        parts.append(b.remake(mix, [scores, v], y.like((tokens, depth))))
     return b.transpose(b.reshape(b.concat(parts, 1), (1, tokens, heads, depth)), _BY_TOKEN)
 
 

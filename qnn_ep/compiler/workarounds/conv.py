@@ -180,7 +180,7 @@ def _channels_of(b: Editor, x: Tensor, start: int, stop: int) -> Tensor:
 
 
 @rule(
-    Op.Conv2d, Op.DepthWiseConv2d, when=on_htp,
+    Op.Conv2d, Op.DepthWiseConv2d, stage=FINAL, when=on_htp,
     fault="A convolution with a stride is wrong along a row that outgrows VTCM, as in raw audio.",
 )  # fmt: skip
 def long_strided_row(b: Editor, node: Node) -> Outputs:

@@ -15,8 +15,8 @@ from qnn_ep.tools.chat.calibration import Calibration
 from qnn_ep.tools.chat.decoder import Decoder
 from qnn_ep.tools.chat.gptq import BLOCK, in_8_bits
 from qnn_ep.tools.chat.weight_store import Stored, WeightStore, matrix_of
-from qnn_ep.tools.model.editing import cloned, tidied
-from qnn_ep.tools.model.graph import OnnxNode, array_of
+from qnn_ep.tools.model.editing import cloned
+from qnn_ep.tools.model.graph import OnnxNode
 from qnn_ep.tools.model.node_writer import MICROSOFT, NodeWriter, Steps, reroute
 from qnn_ep.tools.quantize.statistics import widened
 
@@ -50,13 +50,7 @@ class QdqWriter:
                     _multiply_by_blocks(add, made, found.narrow[node.label])
                 else:
                     made.replace_input_with(1, add.DequantizeLinear(*self._wide(node.reads[1])))
-        written = tidied(model, self._store.folder)
-        for x in model.graph.initializers.values():
-            if isinstance(kept := x.const_value, onnx_ir.ExternalTensor) and (
-                kept.base_dir != self._store.folder
-            ):
-                x.const_value = self._store.keep(array_of(kept))
-        return Decoder(self._decoder.config, tidied(model, written.folder))
+        return Decoder(self._decoder.config, self._store.adopted(model))
 
     def _activation_steps(self) -> dict[str, Steps]:
         first, ranges = self._decoder.embedding.output, self._found.ranges

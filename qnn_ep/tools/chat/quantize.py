@@ -21,6 +21,7 @@ from qnn_ep.tools.chat.config import CONFIG, Config
 from qnn_ep.tools.chat.decoder import Decoder
 from qnn_ep.tools.chat.qdq import QdqWriter
 from qnn_ep.tools.chat.quality import Quality, Reference
+from qnn_ep.tools.chat.rotation import rotated
 from qnn_ep.tools.chat.text import Prompts, read_prompts
 from qnn_ep.tools.chat.weight_store import WeightStore, matrix_of
 from qnn_ep.tools.model.files import FilePath, copy_beside, files_beside, files_read, output_file
@@ -140,9 +141,11 @@ def _quantized(
     decoder: Decoder, prompts: Prompts, scratch: Path, weights: int, max_kl: float
 ) -> tuple[Decoder, list[str], Quality]:
     store = WeightStore(scratch)
+    with progress.step("Rotating the hidden state"):
+        turned = rotated(decoder, store)
     with progress.step(f"Calibrating on {count(prompts.calibrating.size, 'token')}"):
-        found = calibrate(decoder, prompts.calibrating, store if weights == 4 else None)
-    writer, narrow = QdqWriter(decoder, found, store), list(found.narrow)
+        found = calibrate(turned, prompts.calibrating, store if weights == 4 else None)
+    writer, narrow = QdqWriter(turned, found, store), list(found.narrow)
     if narrow:
         with progress.step("Choosing the weights that need 8 bits"):
             narrow = _narrow_enough(writer, found, Reference(decoder, prompts.choosing), max_kl)

@@ -11,8 +11,8 @@ from onnx_ir import ExternalTensor
 
 from qnn_ep.ir.tensor import Array
 from qnn_ep.tools.chat.gptq import BLOCK, Matrix
-from qnn_ep.tools.model.editing import appended
-from qnn_ep.tools.model.graph import OnnxGraph
+from qnn_ep.tools.model.editing import appended, tidied
+from qnn_ep.tools.model.graph import OnnxGraph, array_of
 
 
 class Stored(NamedTuple):
@@ -26,6 +26,14 @@ class WeightStore:
 
     def keep(self, array: Array) -> ExternalTensor:
         return appended(self.folder / "weights", array)
+
+    def adopted(self, model: onnx_ir.Model) -> OnnxGraph:
+        """Tidied, and with all the external weights that it still reads in this store."""
+        tidied(model, self.folder)
+        for x in model.graph.initializers.values():
+            if isinstance(kept := x.const_value, ExternalTensor) and kept.base_dir != self.folder:
+                x.const_value = self.keep(array_of(kept))
+        return OnnxGraph(model, self.folder)
 
     def packed(self, matrix: Matrix) -> Stored:
         """As MatMulNBits takes 4 bits: [outputs, blocks, bytes], with 8 added."""
