@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from qnn_ep.compiler.quantize.operands import multiplications
@@ -20,12 +21,27 @@ class _Rates(NamedTuple):
     narrow: float
 
 
-_RATES = {73: _Rates(30.5, 1754, 7000, 14000)}
+_RATES = {
+    68: _Rates(34.7, 1612, 2561, 5887),
+    73: _Rates(30.6, 2288, 7089, 15288),
+    81: _Rates(39.8, 5749, 10192, 23291),
+}
 
 
-def floors(graph: Graph, soc: int) -> list[int]:
-    """For each node. Weights and inputs are read once, by the first node that needs them."""
-    rates = _RATES.get(chip(soc).architecture, _RATES[73])
+class Floor(NamedTuple):
+    """In cycles. The chip reads while it multiplies, so only the larger one counts."""
+
+    reading: float
+    multiplying: float
+
+
+def cycles_of(parts: Iterable[Floor]) -> int:
+    return round(max(map(sum, zip(*parts, strict=True)), default=0))
+
+
+def floors(graph: Graph, soc: int) -> list[Floor]:
+    """For each node, on a chip that has estimates. Weights and inputs are read once."""
+    rates = _RATES[chip(soc).architecture]
     unread = {x for node in graph.nodes for x in node.inputs if x.is_constant}
     unread.update(graph.inputs.values())
     found = []
@@ -34,8 +50,8 @@ def floors(graph: Graph, soc: int) -> list[int]:
         # Another op may need only a little of a table.
         read = [x for x in node.inputs if x in unread and (is_product or not x.is_constant)]
         unread.difference_update(read)
-        reading = sum(map(_bytes, read)) / rates.bytes_read
-        found.append(round(max(reading, _multiplying(node, rates) if is_product else 0)))
+        multiplying = _multiplying(node, rates) if is_product else 0
+        found.append(Floor(sum(map(_bytes, read)) / rates.bytes_read, multiplying))
     return found
 
 

@@ -45,13 +45,17 @@ def group_norms(b: Editor, node: Node, x: Tensor) -> Outputs:
     return b.transpose(grouped, _TO_CHANNELS_LAST)
 
 
+def _is_times_one(node: Node) -> bool:
+    c = node.inputs[-1]
+    return node.op is Op.ElementWiseMultiply and c.is_constant and np.allclose(real(c), 1)
+
+
 _SHORT_ROW = range(64, 1025)  # A longer one hides behind the reading of its layer's weights.
 _SQUARE = Pattern(Op.ElementWiseMultiply, name="square", only_use=True)
 _MEAN = Pattern(Op.ReduceMean, _SQUARE, name="mean", only_use=True)
-_ROOT = Pattern(
-    Op.ElementWiseSquareRoot,
-    Pattern(Op.ElementWiseAdd, name="shift", only_use=True),
-    only_use=True,
+_ROOT = Pattern(Op.ElementWiseSquareRoot, Pattern((), name="shift", only_use=True), only_use=True)
+_LOST_EPSILON = (
+    1e-6  # For one so far under a step that the workaround `neutral_operand` dropped it.
 )
 
 
@@ -63,17 +67,21 @@ _ROOT = Pattern(
 def quantized_rms_norms(b: Editor, node: Node, x: Tensor, shift: Node) -> Outputs:
     """Runs an RMS norm that is spelled out between Q and DQ as one op."""
     y = node.output
-    epsilon, mean_square = sorted(shift.inputs, key=lambda each: not each.is_constant)
     if not (x.encoding and y.encoding and x.dtype == y.dtype == UINT16):
         return None
-    found = _MEAN.match(b, b.sole_producer(mean_square))
-    if not found or not epsilon.is_constant or epsilon.size > 1 or x.shape != y.shape:
+    maker: Node | None = shift
+    added = min(_LOST_EPSILON, Grid.of(shift.output).scale / 16) if shift.output.encoding else 0
+    if shift.op is Op.ElementWiseAdd:
+        epsilon, mean_square = sorted(shift.inputs, key=lambda each: not each.is_constant)
+        added = real(epsilon).item() if epsilon.is_constant and epsilon.size == 1 else 0
+        maker = b.sole_producer(mean_square)
+    elif shift.op is Op.Convert or _is_times_one(shift):
+        maker = b.sole_producer(shift.inputs[0])
+    if not (found := _MEAN.match(b, maker)) or not added > 0 or x.shape != y.shape:
         return None
     square, mean = found["square"], found["mean"]
     assert isinstance(square, Node) and isinstance(mean, Node)  # noqa: PT018
     if square.inputs != (x, x) or mean.output.shape != (*x.shape[:-1], 1):
-        return None
-    if not (added := real(epsilon).item()) > 0:
         return None
     # See the workaround `rms_norm_of_heads`.
     rows = b.reshape(x, (-1, x.shape[-1])) if x.shape[-1] <= TILE_DEPTH else x

@@ -20,6 +20,7 @@ from qnn_ep.ir.tensor import Shape, Tensor
 _LEAST_ROWS, _WIDE_KERNEL = 33, 128 * 128
 # Nor around a norm of fewer rows or channels, or in 16 bits of fewer elements.
 _NORM_ROWS, _NORM_CHANNELS, _NORM_ELEMENTS = 16, 128, 6144
+_NARROW_NORM_ROWS = 128  # With fewer channels.
 _FASTER_FLAT = (Op.Quantize, Op.Dequantize)
 _ON_LAST_AXIS = (
     Op.Softmax, Op.LogSoftmax, Op.BoundedLogSoftmax, Op.LayerNorm, Op.RmsNorm, Op.Concat, Op.Split,
@@ -78,7 +79,7 @@ def _is_wide_norm(node: Node, bits: int) -> bool:
     if node.op is not Op.LayerNorm or not x.encoding or x.dtype.itemsize * 8 != bits:
         return False
     is_by_row = _is_sequence(x) and node.params["axes"] == (x.rank - 1,)
-    is_large = _rows(x) >= _NORM_ROWS and x.shape[-1] >= _NORM_CHANNELS
+    is_large = _rows(x) >= (_NORM_ROWS if x.shape[-1] >= _NORM_CHANNELS else _NARROW_NORM_ROWS)
     return is_by_row and is_large and _rows(x) % TILE_HEIGHT == 0
 
 
@@ -128,7 +129,7 @@ class _Rows(View):
             rows = _rows(node.output)
             return bool(is_head) and rows >= _LEAST_ROWS and rows % TILE_HEIGHT != 0
         if _is_wide_norm(node, bits=16):
-            return node.output.size >= _NORM_ELEMENTS
+            return node.output.size >= _NORM_ELEMENTS or _rows(node.output) >= _NARROW_NORM_ROWS
         return self._gains(node)
 
     def kind(self, node: Node) -> int | None:

@@ -13,7 +13,7 @@ from qnn_ep._util import progress
 from qnn_ep.backend.backend import Backend
 from qnn_ep.backend.executable import BuildError, timeout_for
 from qnn_ep.backend.program import Estimated
-from qnn_ep.compiler.floor import floors
+from qnn_ep.compiler.floor import cycles_of, floors
 from qnn_ep.compiler.optimize.effort import LONGEST_MODE, longer_finalize
 from qnn_ep.compiler.optimize.low_bit import low_bit_weights
 from qnn_ep.compiler.pipeline import OPTIMIZATIONS
@@ -68,4 +68,4 @@ def cheapest(
             dropped.append(name)
     if doubtful:
         wins(without(*doubtful), 0 if is_mode_free else best.optimization_mode, "the plain form")
-    return best, Estimated(*cost, sum(floors(best, soc)), soc)
+    return best, Estimated(*cost, cycles_of(floors(best, soc)), soc)

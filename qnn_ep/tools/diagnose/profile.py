@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from qnn_ep.backend import profile as events
 from qnn_ep.backend.backend import keeping_graphs
 from qnn_ep.backend.executable import Executable, OpRecord
 from qnn_ep.backend.profile import Event
+from qnn_ep.compiler.floor import Floor, cycles_of, floors
 from qnn_ep.ir import chips
 from qnn_ep.options import Trait
 from qnn_ep.tools.diagnose.placement import NodeMap
@@ -41,6 +42,7 @@ class ProfiledPartition:
     qnn_ops: int
     estimate: Estimate | None
     microseconds: int | None
+    floor_cycles: int | None = None  # What its products and their reading take at least.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,7 @@ class ProfiledNode:
     time: int  # In `Profile.unit`.
     share: float
     estimated_cycles: int | None = None  # Its part of the compiler's estimate.
+    floor_cycles: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +83,9 @@ class Profile(Result):
             yield ""
             yield "Where that estimate goes:"
             cycles = {node: node.estimated_cycles or 0 for node in costed}
-            yield from _node_table(cycles, "Of the estimate", limit)
+            yield from _node_table(cycles, "Of the estimate", limit, with_floor=True)
+            floor = sum(partition.floor_cycles or 0 for partition in self.partitions)
+            yield f"The floor is {floor:,} cycles: the time to multiply, or to read the weights."
         if self.nodes:
             total = sum(partition.microseconds or 0 for partition in self.partitions)
             yield ""
@@ -93,13 +98,19 @@ class Profile(Result):
             yield f"Wrote {' and '.join(self.files)}"
 
 
-def _node_table(costs: Mapping[ProfiledNode, int], unit: str, limit: int | None) -> Iterator[str]:
-    total = sum(costs.values()) or 1
-    rows = [
-        (percent(costs[n] / total), f"{costs[n]:,}", n.op or "-", n.name, _tally(n.qnn_ops))
-        for n in sorted(costs, key=lambda node: -costs[node])
-    ]
-    return table_of_first(("Share", unit, "Op", "Node", "QNN ops"), rows, 2, limit)
+def _node_table(
+    costs: Mapping[ProfiledNode, int], unit: str, limit: int | None, *, with_floor: bool = False
+) -> Iterator[str]:
+    total, rows = sum(costs.values()) or 1, []
+    for n in sorted(costs, key=lambda node: -costs[node]):
+        figures = (
+            percent(costs[n] / total),
+            f"{costs[n]:,}",
+            *[f"{n.floor_cycles or 0:,}"] * with_floor,
+        )
+        rows.append((*figures, n.op or "-", n.name, _tally(n.qnn_ops)))
+    headers = "Share", unit, *["Floor"] * with_floor, "Op", "Node", "QNN ops"
+    return table_of_first(headers, rows, 2 + with_floor, limit)
 
 
 def _tally(ops: Sequence[str]) -> str:
@@ -168,7 +179,7 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
     ]
     unit = next((e.unit for _, _, seen in built for e in seen if e.type == _NODE), "CYCLES")
     total = sum(total_of(seen, _NODE) or 0 for _, _, seen in built) or 1
-    backend, shares = npu.provider.connection.backend, {}
+    backend, shares, least = npu.provider.connection.backend, {}, {}
     # Estimating pieces would put them into the recording, or among the dumped graphs.
     leaves_files = npu.provider.connection.is_recorded or backend.options.dumps_graphs
     estimated = {p.name: p.estimate.cycles for p in partitions if p.estimate}
@@ -177,8 +188,17 @@ def profile_subject(subject: Subject, trace: FilePath | None = None) -> Profile:
             if (cycles := estimated.get(name)) and graph in kept and not leaves_files:
                 seconds = _SEARCH_SECONDS * cycles / sum(estimated.values())
                 shares[name] = attribute(backend, kept[graph], cycles, seconds)
+                least[name] = floors(kept[graph], backend.target.soc)
+    partitions = [
+        replace(p, floor_cycles=cycles_of(least[p.name])) if p.name in least else p
+        for p in partitions
+    ]
     nodes = [
-        node for entry in built for node in _by_node(placement, *entry, total, shares.get(entry[0]))
+        node
+        for name, graph, seen in built
+        for node in _by_node(
+            placement, name, graph, seen, total, shares.get(name), least.get(name, [])
+        )
     ]
     emulated = placement.is_emulated
 
@@ -210,6 +230,7 @@ def _by_node(
     seen: Sequence[Event],
     total: int,
     shares: Attribution | None,
+    least: Sequence[Floor],
 ) -> list[ProfiledNode]:
     def key_of(op: OpRecord | None, name: str) -> tuple[str, str]:
         placed = placement.by_label.get(op.origin[0]) if op and op.origin else None
@@ -230,6 +251,9 @@ def _by_node(
             times[key_of(by_number.get(numbers[-1]) if numbers else None, name)] += event.value
     for op, share in zip(graph.ops, shares.cycles, strict=True) if shares else ():
         cycles[key_of(op, op.name)] += share
+    own_floors = defaultdict[tuple[str, str], list[Floor]](list)
+    for op, floor in zip(graph.ops, least, strict=False):
+        own_floors[key_of(op, op.name)].append(floor)
     return [
         ProfiledNode(
             *key,
@@ -238,6 +262,7 @@ def _by_node(
             times[key],
             times[key] / total,
             round(cycles[key]) if key in cycles else None,
+            cycles_of(own_floors[key]) if key in cycles else None,
         )
         for key in {**times, **cycles}
     ]
