@@ -16,6 +16,7 @@ from pickle import PickleBuffer
 from typing import TYPE_CHECKING, TypeVar
 
 from qnn_ep import _native
+from qnn_ep._util.mapped_files import drop_pages
 from qnn_ep._util.spill import spill
 from qnn_ep.backend import configs, dlc, profile
 from qnn_ep.backend.calls import ProgramSpec, Refused, Setup, build
@@ -116,6 +117,7 @@ class Backend:
         self.options, self.library = options, validator or executor
         self.target = target_of(validator, options)
         self._validator = validator
+        self.weight_files: Sequence[Path] = ()  # Those that ONNX Runtime has mapped.
         self.compiled: list[str] = []  # The names of the graphs so far.
         self._device_configs = configs.device_configs(options, self.target)
         self._validating_device: _native.Device | None = None
@@ -221,7 +223,12 @@ class Backend:
         # With a longer optimization, the backend may search for many times as long.
         effort = 1 + 3 * configs.optimization_mode(self.options, graph)
         timeout = self.options.backend_timeout_seconds or timeout_for(graph) * effort
-        return WorkerCall(function, arguments, lambda: graph_calls(graph), timeout)
+
+        def calls() -> Iterator[object]:
+            yield from graph_calls(graph)
+            drop_pages(self.weight_files)  # The worker has its own copy now.
+
+        return WorkerCall(function, arguments, calls, timeout)
 
     def _do_without_worker(self, error: WorkerHasNoDevice) -> None:
         worker, self._worker = self._worker, None

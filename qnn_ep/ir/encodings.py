@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -123,7 +124,12 @@ def reach_by_channel(values: Array, axis: int | None) -> Array:
 def symmetric_constant(x: Tensor, dtype: DType, scales: Array, axis: int | None) -> Tensor:
     """The constant `x`, rounded to a signed type with these scales."""
     encoding = Encoding(tuple(scales.astype(np.float32).tolist()), (0,) * scales.size, axis)
-    rounded = constants.deferred(x.shape, dtype, lambda: encoding.quantize(real(x), dtype))
+
+    def compute() -> Array:
+        return encoding.quantize(real(x), dtype)
+
+    # Several rules read weights of 8 bits, which take long to round and little room to keep.
+    rounded = constants.deferred(x.shape, dtype, cache(compute) if dtype == INT8 else compute)
     return replace(rounded, encoding=encoding)
 
 

@@ -16,6 +16,7 @@ from qnn_ep.ir.graph import Graph
 from qnn_ep.ir.source import SourceGraph
 from qnn_ep.provider.config import SessionConfig
 from qnn_ep.provider.connection import Connection
+from qnn_ep.provider.store.model_files import weight_sources
 
 if TYPE_CHECKING:
     from qnn_ep.compiler.partition.grouping import Settings
@@ -39,6 +40,8 @@ class Planning:
     def plan(self, graph: SourceGraph) -> Plan:
         if any(node.op == "EPContext" for node in graph.nodes) and (plan := self._load(graph)):
             return plan
+        if graph.model_path and not graph.is_subgraph:
+            self._backend.weight_files = [*filter(None, weight_sources(graph.model_path))][1:]
         if self._config.shares_contexts and self._config.writes_context:
             graph = graph.with_own_data()  # It is compiled again, later, into the shared context.
         plan = self.cached(graph, "graph", lambda: self._planner.plan(graph, self._failed))
