@@ -1,4 +1,4 @@
-"""Measure qnn_ep beside Qualcomm's provider, and print the tables of docs/performance.md.
+"""Measure qnn_ep beside Qualcomm's provider, and print the tables of docs/measurements.md.
 
 FOLDER holds NAME.onnx with NAME.inputs.npz. A model counts if its shapes are fixed and both
 providers run all of it on HTP. Needs Linux and the onnxruntime-qnn package.
@@ -18,14 +18,13 @@ import time
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import psutil
 import synthetic
 from measure import OURS, QUALCOMMS, Result
 
 PARTS = ("cycles", "accuracy", "open", "run", "scaling")
-LARGEST = 4
 SAMPLING_SECONDS = 0.02
 SOCS = 52, 72  # With estimates. SoC 77 has the same as 52, and 62 no half precision.
 
@@ -74,12 +73,19 @@ def both(kind: str, model: Path, *options: str, repeats: int = 1) -> Pair:
     return least(ours for ours, _ in rounds), least(theirs for _, theirs in rounds)
 
 
+def cycles_of(provider: str, model: Path, soc: int) -> Result:
+    """Ours with default options, and Qualcomm's in the better of its two optimization modes."""
+    modes = [[], ["htp_graph_finalization_optimization_mode=3"]][: 1 + (provider == QUALCOMMS)]
+    each = (measure("cycles", provider, model, f"soc_model={soc}", *mode) for mode in modes)
+    return min(each, key=lambda result: result["cycles"])
+
+
 def measure_model(model: Path, args: argparse.Namespace) -> Pair:
     # Qualcomm's goes first: most of the models that do not count fail there.
     theirs, ours = {}, {}
     for provider, total in ((QUALCOMMS, theirs), (OURS, ours)):
         for soc in SOCS:
-            estimate = measure("cycles", provider, model, f"soc_model={soc}")
+            estimate = cycles_of(provider, model, soc)
             total |= {f"{key}{soc}": value for key, value in estimate.items()}
     for part, kind in (("accuracy", "accuracy"), ("open", "opening"), ("open", "first")):
         if part in args.only:
@@ -137,31 +143,33 @@ def model_table(models: dict[Path, Pair]) -> str:
         )
         for model, pair in models.items()
     )
-    return table(headers, rows)
+    columns = [column for column in zip(headers, *rows, strict=True) if any(column[1:])]
+    headers, *cells = zip(*columns, strict=True)
+    return table(headers, cells)
 
 
-def summary(models: dict[Path, Pair]) -> list[tuple[str, str, str]]:
-    largest = sorted(models, key=lambda model: model.stat().st_size)[-LARGEST:]
+def summary(models: dict[Path, Pair]) -> list[tuple[str, ...]]:
     rows = []
-    for title, key, counted in (
-        *((f"Estimated NPU cycles, SoC {soc}", f"cycles{soc}", list(models)) for soc in SOCS),
-        ("CPU time to open a session", "seconds", list(models)),
-        ("The same with a warm `cache_dir`", "warm", list(models)),
-        ("CPU time to the first result, with the self-check", "first", list(models)),
-        (f"Peak memory, the {len(largest)} largest models", "peak_mib", largest),
+    for title, key in (
+        *((f"Estimated NPU cycles, SoC {soc}", f"cycles{soc}") for soc in SOCS),
+        ("CPU time to open a session", "seconds"),
+        ("The same with a warm `cache_dir`", "warm"),
+        ("CPU time to the first result, with the self-check", "first"),
+        ("Peak memory", "peak_mib"),
     ):
-        if ratios := [ratio(models[model], key) for model in counted if key in models[model][0]]:
+        if ratios := [ratio(pair, key) for pair in models.values() if key in pair[0]]:
+            means = (f"{mean(ratios):.2f}" for mean in (geometric_mean, median))
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            rows.append((title, f"{geometric_mean(ratios):.2f}", spread))
+            rows.append((f"{title}, {len(ratios)} models", *means, spread))
     return rows
 
 
-def run_times(scratch: Path) -> Iterable[tuple[str, str, str]]:
+def run_times(scratch: Path) -> Iterable[tuple[str, ...]]:
     for title, ports in (("a tiny graph", 1), ("60 inputs and outputs", 60)):
         medians = measure("running", OURS, synthetic.pairs(scratch, ports))
         pair = {"seconds": medians[OURS]}, {"seconds": medians[QUALCOMMS]}
         times = f"{cell(pair, 'seconds', '.0f', 1e-6)} µs"
-        yield f"CPU time per `run`, {title}", f"{ratio(pair, 'seconds'):.2f}", times
+        yield f"CPU time per `run`, {title}", f"{ratio(pair, 'seconds'):.2f}", "", times
 
 
 def scaling(scratch: Path, sizes: Sequence[int]) -> str:
@@ -178,8 +186,8 @@ def machine(repeats: int) -> str:
     processor = named[1] if named else platform.machine()
     return (
         f"Measured on {os.cpu_count()} cores of {processor}, with Python "
-        f"{platform.python_version()}, {packages}.\nEach time to start is the best of {repeats}.\n"
-    )
+        f"{platform.python_version()}, {packages}.\n"
+    ) + f"Each time to start is the best of {repeats}.\n" * (repeats > 1)
 
 
 def write_between_marks(page: Path, mark: str, text: str) -> None:
@@ -195,12 +203,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3, help="a time is the best of this many")
     parser.add_argument("--nodes", type=int, nargs="+", default=(2000, 20000), help="for scaling")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="update the page's tables")
+    parser.add_argument("--mark", default="measured", help="the place on that page")
     args = parser.parse_args()
     found = [args.folder / f"{name}.onnx" for name in args.names] or args.folder.glob("*.onnx")
     args.models = sorted(model.resolve() for model in found)
     if not args.models or not all(model.is_file() for model in args.models):
         parser.error(f"'{args.folder}' does not have the models")
-    if args.write and "<!-- measured -->" not in args.write.read_text(encoding="utf-8"):
+    if args.write and f"<!-- {args.mark} -->" not in args.write.read_text(encoding="utf-8"):
         parser.error(f"'{args.write}' has no place marked for the tables")
     return args
 
@@ -218,15 +227,15 @@ def main() -> None:
         rows = summary(models)
         rows += run_times(Path(scratch)) if "run" in args.only else ()
         parts = [
-            machine(args.repeats),
-            table(("Measure", "Ours over Qualcomm's", "Range, or times"), rows),
+            machine(args.repeats if "open" in args.only else 0),
+            table(("Measure", "Geometric mean", "Median", "Range, or times"), rows),
         ]
         parts += [model_table(models)] if models else []
         parts += [scaling(Path(scratch), args.nodes)] if "scaling" in args.only else []
     text = "\n".join(parts)
     print(text)
     if args.write:
-        write_between_marks(args.write, "measured", text)
+        write_between_marks(args.write, args.mark, text)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ import argparse
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from compare import SOCS, Failed, measure, table, write_between_marks
+from compare import SOCS, Failed, cycles_of, measure, table, write_between_marks
 from measure import OURS, QUALCOMMS
 
 FORMATS = "float", "a16w8", "a8w8"
@@ -36,10 +36,10 @@ def compare(model: Path) -> dict[int, Comparison]:
         )
         if not is_right:
             return {}
-        costs = {soc: measure("cycles", QUALCOMMS, model, f"soc_model={soc}") for soc in SOCS}
+        costs = {soc: cycles_of(QUALCOMMS, model, soc) for soc in SOCS}
     except Failed:
         return {}
-    ours = {soc: measure("cycles", OURS, model, f"soc_model={soc}") for soc in SOCS}
+    ours = {soc: cycles_of(OURS, model, soc) for soc in SOCS}
     return {
         soc: Comparison(
             max(ours[soc]["cycles"] / costs[soc]["cycles"], LEAST_RATIO),
@@ -69,10 +69,10 @@ def main() -> None:
         cells = [name, str(len(counted))]
         for soc in SOCS if counted else ():
             worst, model = max((by_soc[soc].ratio, stem) for stem, by_soc in counted.items())
-            mean = geometric_mean(by_soc[soc].ratio for by_soc in counted.values())
-            cells += [f"{mean:.2f}", f"{worst:.2f}, {model}"]
+            ratios = [by_soc[soc].ratio for by_soc in counted.values()]
+            cells += [f"{geometric_mean(ratios):.2f}", f"{median(ratios):.2f}", f"{worst:.2f}, {model}"]
         rows.append(cells)
-    titles = (title for soc in SOCS for title in (f"SoC {soc}", "The worst"))
+    titles = (title for soc in SOCS for title in (f"Mean, SoC {soc}", "Median", "The worst"))
     text = table(("Format", "Models", *titles), rows)
     flattered = [
         m.stem for m, by_soc in found.items() if any(c.more_uncosted for c in by_soc.values())

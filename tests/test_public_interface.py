@@ -12,11 +12,13 @@ from qnn_ep.cli import COMMANDS, build_parser
 from qnn_ep.options import KINDS
 
 FUNCTIONS = {
+    "accelerate": "(*, summary=True, **options)",
     "add_listener": "(listener)",
     "builder": "(op, *, domain='', since=1, limits='', quantized=False)",
     "compare": "(model, inputs=None, *, dims=None, reference=None, out=None, **options)",
     "compile_model": "(model, out, *, dims=None, embed=False, allow_cpu=True, inputs=None, "
-    "bound=None, socs=(), shapes=None, share_weights=True, tune=False, **options)",
+    "bound=None, socs=(), shapes=None, share_weights=True, tune=False, max_binary_mb=None, "
+    "**options)",
     "explain": "(model, inputs=None, *, dims=None, **options)",
     "get_ep_name": "()",
     "get_ep_names": "()",
@@ -25,6 +27,7 @@ FUNCTIONS = {
     "profile": "(model, inputs=None, *, dims=None, trace=None, **options)",
     "quantize": "(model, inputs, out, *, min_sqnr=None, score=None, min_score=None, report=None, "
     "**options)",
+    "quantize_chat": "(folder, text, out, *, weights=4, max_kl=0.15)",
     "record": "(folder, *, max_runs=None, max_bytes=None)",
     "register": "()",
     "remove_builder": "(function)",
@@ -39,8 +42,9 @@ CLASSES = {
     **dict.fromkeys(["Const", "OpDef", "QnnWarning", "Unsupported"], ""),
     **dict.fromkeys(["Comparison", "Explanation", "Profile", "Report"], "as_dict"),
     "Quantization": "ok verdict chosen recipes layers files samples agreements notes as_dict",
+    "ChatQuantization": "ok verdict quality in_4_bits in_8_bits files as_dict",
     "Compiled": "files soc_model partitions backend_nodes cpu_nodes checked_on repairs tuning "
-    "others sizes samples guarded stock_sqnr_db notes manifest",
+    "others sizes samples guarded stock_sqnr_db notes manifest estimate token_step",
     "Emitter": "onnx emit constant scalar full cast reshape squeeze unsqueeze transpose moveaxis "
     "slice take concat broadcast_to axis wants",
     "Event": "kind session_id state",
@@ -57,9 +61,9 @@ ARGUMENTS = {
     "backends": "--install",
     "run": f"{MODEL} --out --record --min-sqnr",
     "compile": f"{MODEL} --soc --out --embed --no-cpu --tune --no-verify --shapes --no-share "
-    "--bound",
+    "--bound --max-binary-mb",
     "doctor": "--option",
-    "quantize": "model --inputs --out --soc --min-sqnr --report --option",
+    "quantize": "model --inputs --out --soc --min-sqnr --report --option --text --weights --max-kl",
     "explain": f"{MODEL} --all",
     "compare": f"{MODEL} --reference --out --min-sqnr --all",
     "profile": f"{MODEL} --trace --all",

@@ -22,6 +22,8 @@ jobs:
           python-version: "3.12"
       - run: pip install "cibuildwheel>=3,<5"
       - run: cibuildwheel --output-dir wheelhouse
+      - if: matrix.runner == 'ubuntu-24.04'
+        run: pip install wheelhouse/*-cp312-*.whl && cd "$RUNNER_TEMP" && qnn-ep doctor
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.runner }}

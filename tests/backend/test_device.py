@@ -169,6 +169,49 @@ def test_the_partitions_of_a_model_share_a_spill_fill_buffer(device):
     assert device.calls("group") == [["0", room], [first, room]]
     assert device.calls("reused_io") == [["7"], ["7"]]
 
+    (device.folder / "log").unlink()
+    device.run("""
+        session = open_session("out.onnx", allow_cpu=True, **on_device)
+        os.environ["DEVICE_RESTART"] = "1"
+        session.run(None, {"x0": np.ones((1, 32, 256, 256), "f4")})
+    """)
+    leader = device.calls("loaded")[2][0]
+    assert device.calls("group")[2:] == [["0", room], [leader, room]]
+
+
+def test_high_clocks_are_released_after_the_last_run_and_come_back(device):
+    device.run("""
+        import time
+        def wait_for_release(votes):
+            deadline = time.monotonic() + 60
+            while open("log").read().count("vote") < votes and time.monotonic() < deadline:
+                time.sleep(0.05)
+        session = open_session(m, htp_performance_mode="burst", verify="off", **on_device)
+        wait_for_release(2)
+        session.run(None, m.feed)
+        wait_for_release(4)
+    """)
+    assert device.calls("vote") == [["0xa0"], ["0x30"]] * 2
+
+
+def test_a_device_that_cannot_compile_for_another_chip_says_so(device):
+    device.run("""
+        os.environ["DEVICE_FAILS"] = "deviceCreate 14001 9"
+        with pytest.raises(qnn_ep.OptionError, match="is SM8650, and cannot compile for .*69"):
+            open_session(m, soc_model=69, **on_device)
+    """)
+
+
+def test_a_model_for_a_chip_with_more_memory_is_not_rated_as_fitting(device):
+    code = """
+        from qnn_ep.provider.context.compatibility import rate_chip
+        from qnn_ep.backend.library import load_library
+        from pathlib import Path
+        print(rate_chip(load_library(Path(os.environ["DEVICE"])), 43).name)
+    """
+    assert "UNSUPPORTED" in device.run(code, chip="64 73 2")
+    assert "PREFER_RECOMPILATION" in device.run(code, chip="85 73 8")  # It has no half precision.
+
 
 def test_tensors_in_shared_memory_are_registered_once_and_computed_on(device):
     code = """

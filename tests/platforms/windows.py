@@ -7,6 +7,7 @@ import gc
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,3 +101,23 @@ def test_exit_with_an_open_session(model, in_worker):
 
 def test_doctor():
     assert "All is well" in python("-m", "qnn_ep.cli", "doctor")
+
+
+def test_shared_memory_is_found_beside_the_driver():
+    """`.ci/windows` has built a library that has only the names."""
+    import shutil
+    import winreg
+
+    code = "from qnn_ep import _native; print(_native.has_shared_memory())"
+    assert "False" in python("-c", code)
+    folder = Path(os.environ["SYSTEMROOT"], "System32", "DriverStore", "npu")
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy("rpc.dll", folder / "libcdsprpc.dll")
+    service = winreg.HKEY_LOCAL_MACHINE, r"SYSTEM\CurrentControlSet\Services\qcnspmcdm"
+    with winreg.CreateKey(*service) as key:
+        driver = r"\SystemRoot\System32\DriverStore\npu\qcnspmcdm.sys"
+        winreg.SetValueEx(key, "ImagePath", 0, winreg.REG_EXPAND_SZ, driver)
+    try:
+        assert "True" in python("-c", code)
+    finally:
+        winreg.DeleteKey(*service)

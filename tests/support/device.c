@@ -3,6 +3,7 @@
  * It is libcdsprpc too. It appends the calls that tests ask about to the file $DEVICE_LOG.
  *   $DEVICE_CHIP   the SoC, its architecture, and its VTCM in MB
  *   $DEVICE_FAILS  a call, the status that it returns, and how many times. Read at each call
+ *   $DEVICE_RESTART  if set, every run fails once, as after a restart of the NPU
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -80,6 +81,20 @@ static Qnn_ErrorHandle_t create_device(Qnn_LogHandle_t log, const QnnDevice_Conf
   return status ? status : real.deviceCreate(log, (const QnnDevice_Config_t**)list, device);
 }
 
+static Qnn_ErrorHandle_t note_vote(uint32_t id, const uint32_t** configs) {
+  note("vote 0x%x", configs[0][10]); /* The bus's least voltage corner. */
+  return 0;
+}
+
+static Qnn_ErrorHandle_t infrastructure(void* answer) {
+  static const void* own[5];
+  const Qnn_ErrorHandle_t status = real.deviceGetInfrastructure(answer);
+  memcpy(own, *(void**)answer, sizeof own);
+  own[3] = note_vote; /* After the kind, and the functions that create and destroy an id. */
+  *(void**)answer = own;
+  return status;
+}
+
 static Qnn_ErrorHandle_t load(Qnn_BackendHandle_t backend, Qnn_DeviceHandle_t device,
                               const QnnContext_Config_t** given, const void* binary, uint64_t size,
                               Qnn_ContextHandle_t* context, Qnn_ProfileHandle_t profile) {
@@ -135,6 +150,8 @@ static void copy_without_handles(Qnn_Tensor_t* copies, const Qnn_Tensor_t* tenso
 static Qnn_ErrorHandle_t execute(Qnn_GraphHandle_t graph, const Qnn_Tensor_t* inputs,
                                  uint32_t input_count, Qnn_Tensor_t* outputs, uint32_t output_count,
                                  Qnn_ProfileHandle_t profile, Qnn_SignalHandle_t signal) {
+  static int runs; /* Each is followed by its second try. */
+  if (getenv("DEVICE_RESTART") && runs++ % 2 == 0) return 1007;
   const Qnn_ErrorHandle_t status = planned_failure("graphExecute");
   if (status) lost = latest;
   if (lost) return status ? status : 1007;
@@ -155,6 +172,7 @@ Qnn_ErrorHandle_t QnnInterface_getProviders(const QnnInterface_t*** providers, u
   ours.functions.deviceGetPlatformInfo = platform_info;
   ours.functions.deviceFreePlatformInfo = free_platform_info;
   ours.functions.deviceCreate = create_device;
+  *(void**)&ours.functions.deviceGetInfrastructure = infrastructure;
   ours.functions.contextCreateFromBinary = load;
   ours.functions.contextFree = free_context;
   ours.functions.memRegister = register_memory;

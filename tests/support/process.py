@@ -30,6 +30,10 @@ def python(code, *arguments, cwd=None, env=None):
     return done.stdout
 
 
+def module(name, *arguments, cwd=None, env=None):
+    return _run(["-m", name, *arguments], cwd, env)
+
+
 def command(*arguments, cwd=None, env=None):
     """Run `qnn-ep`."""
-    return _run(["-m", "qnn_ep.cli", *arguments], cwd, env)
+    return module("qnn_ep.cli", *arguments, cwd=cwd, env=env)

@@ -1,4 +1,4 @@
-"""`compile` with several shapes, and with a folder of onnxruntime-genai's."""
+"""`compile` with several shapes."""
 
 import json
 
@@ -61,80 +61,9 @@ def test_one_bad_shape_writes_nothing(tmp_path, shapes, message):
     assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
 
 
-@pytest.fixture
-def folder(tmp_path):
-    """One layer, as the model builder writes it."""
-    m = Model()
-    ids = m.input(np.zeros((1, 1), "i8"), "input_ids", ["batch", "tokens"])
-    mask = m.input(np.zeros((1, 1), "i8"), "attention_mask", ["batch", "total"])
-    caches = [f"past_key_values.0.{part}" for part in ("key", "value")]
-    past = [m.input(np.float32(0), name, ["batch", 1, "past", 16]) for name in caches]
-    last, angles = m.Cast(m.Sub(m.ReduceSum(mask, [1]), 1), to=6), normal(64, 8)
-    y, *_ = m.GroupQueryAttention(
-        m.Gather(normal(50, 64), ids), None, None, *past, last,
-        m.Cast(m.Gather(m.Shape(mask), 1), to=6), np.cos(angles), np.sin(angles),
-        num_heads=2, kv_num_heads=1, do_rotary=1, domain="com.microsoft",
-        outputs=["y", "present.0.key", "present.0.value"],
-    )  # fmt: skip
-    m.output(m.MatMul(y, normal(32, 50), outputs=["logits"]), "present.0.key", "present.0.value")
-    model, path = m.proto(), tmp_path / "chat"
-    for y in model.graph.output:
-        shape = ["batch", "tokens", 50] if y.name == "logits" else ["batch", 1, "total", 16]
-        y.CopyFrom(helper.make_tensor_value_info(y.name, onnx.TensorProto.FLOAT, shape))
-    path.mkdir()
-    onnx.save(model, path / "model.onnx", save_as_external_data=True, location="model.onnx.data")
-    decoder = {"filename": "model.onnx", "head_size": 16, "num_key_value_heads": 1}
-    config = {"model": {"context_length": 64, "decoder": decoder}}
-    (path / "genai_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    (path / "tokenizer.json").write_text("{}")
-    return path
-
-
-def test_a_genai_folder_takes_a_prompt_in_windows_and_then_tokens(folder):
-    compiled(folder, "--dim", "prompt=4", "--dim", "context=16", "--no-share", "--no-cpu")
-    out, ids = folder.with_name("chat_ctx"), np.arange(3, 11)[None]
-    config = json.loads((out / "genai_config.json").read_text())["model"]
-    assert (out / "tokenizer.json").exists()
-    (stages,) = config["decoder"]["pipeline"]
-    graphs = {name: qualcomm_session(out / x["filename"], NO_CPU) for name, x in stages.items()}
-    names = stages["token"]["inputs"][1:3]
-    empty = dict.fromkeys(names, np.zeros((1, 1, 0, 16), "f4"))
-    whole = {"input_ids": ids, "attention_mask": np.ones_like(ids), **empty}
-    (expected,) = ort.InferenceSession(folder / "model.onnx").run(["logits"], whole)
-
-    cache, pad = dict.fromkeys(names, np.zeros((1, 1, 16, 16), "f4")), config["pad_token_id"]
-    for name, start, end in [("prompt", 0, 4), ("prompt", 4, 6), ("token", 6, 7), ("token", 7, 8)]:
-        window = [[*ids[0, start:end], pad, pad][:4]] if name == "prompt" else ids[:, start:end]
-        lengths = {
-            "past_seq_len": np.int32([[start + len(window[0]) - 1]]),
-            "total_seq_len": np.int32([16]),
-        }
-        logits, *present = graphs[name].run(
-            None, {"input_ids": np.array(window), **cache, **lengths}
+def test_at_most_64_graphs_share_weights(tmp_path):
+    layer(tmp_path / "m.onnx")
+    with pytest.raises(qnn_ep.InputError, match="at most 64 graphs"):
+        qnn_ep.compile_model(
+            tmp_path / "m.onnx", tmp_path / "out.onnx", shapes=[{"rows": n} for n in range(1, 66)]
         )
-        cache = dict(zip(names, present, strict=True))
-        np.testing.assert_allclose(logits[:, : end - start], expected[:, start:end], atol=0.05)
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--dim", "context=128"], "at most the model's 64"),
-        (["--dim", "promt=4"], "did you mean 'prompt'"),
-        (["--dim", "prompt=4", "--out", "chat"], "would overwrite"),
-    ],
-)
-def test_bad_arguments_for_a_folder(folder, flags, message):
-    before = sorted(folder.parent.rglob("*"))
-    done = command("compile", "chat", *flags, cwd=folder.parent)
-    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
-    assert sorted(folder.parent.rglob("*")) == before
-
-
-def test_python_compiles_a_folder_and_keeps_it_private(folder):
-    for file in folder.iterdir():
-        file.chmod(0o600)
-    out = folder.with_name("out")
-    first = qnn_ep.compile_model(folder, out, dims={"prompt": 4, "context": 16})
-    assert [x.files[0].name for x in (first, *first.others)] == ["prompt.onnx", "token.onnx"]
-    assert {file.stat().st_mode & 0o777 for file in out.iterdir()} == {0o600}
