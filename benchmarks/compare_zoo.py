@@ -70,7 +70,11 @@ def main() -> None:
         for soc in SOCS if counted else ():
             worst, model = max((by_soc[soc].ratio, stem) for stem, by_soc in counted.items())
             ratios = [by_soc[soc].ratio for by_soc in counted.values()]
-            cells += [f"{geometric_mean(ratios):.2f}", f"{median(ratios):.2f}", f"{worst:.2f}, {model}"]
+            cells += [
+                f"{geometric_mean(ratios):.2f}",
+                f"{median(ratios):.2f}",
+                f"{worst:.2f}, {model}",
+            ]
         rows.append(cells)
     titles = (title for soc in SOCS for title in (f"Mean, SoC {soc}", "Median", "The worst"))
     text = table(("Format", "Models", *titles), rows)

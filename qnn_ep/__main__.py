@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m qnn_ep",
         description=__doc__,
-        epilog=f"Options may also stand in the variable {VARIABLE}, as KEY=VALUE with spaces between.",
+        epilog=f"The variable {VARIABLE} may hold options too, as KEY=VALUE with spaces between.",
     )
     add_option_argument(parser)
     parser.add_argument("-q", "--quiet", action="store_true", help="print no table at exit")

@@ -205,7 +205,7 @@ class Backend:
         return self._call_with(graph, "finalize", arguments)
 
     def estimate(self, graph: Graph, soc: int) -> tuple[int, int] | None:
-        """Its cycles and uncosted ops on a chip that has estimates. Only the emulator makes them."""
+        """Its cycles and uncosted ops. Only the emulator estimates them, for some chips."""
         if not self._worker or not self.target.is_emulated:
             return None
         target = Target("htp", soc, vtcm_limit=min(self.target.vtcm_mb, chips.chip(soc).vtcm_mb))

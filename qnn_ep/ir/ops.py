@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum, Flag, auto
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,12 @@ U32, I32, F32, FLAG = np.dtype("u4"), np.dtype("i4"), np.dtype("f4"), np.dtype(b
 LIKE_INPUT = None  # The parameter has the stored type of the op's first input.
 HARD_SIGMOID = 2  # An `operation` of ElementWiseNeuron.
 # The parameters of a Conv2d that stands for a matrix product.
-POINTWISE = {"stride": (1, 1), "pad_amount": ((0, 0), (0, 0)), "dilation": (1, 1), "group": 1}
+POINTWISE: dict[str, Any] = {
+    "stride": (1, 1),
+    "pad_amount": ((0, 0), (0, 0)),
+    "dilation": (1, 1),
+    "group": 1,
+}
 
 
 class Layout(Enum):

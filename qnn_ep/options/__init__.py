@@ -104,7 +104,8 @@ class Options:
             "extreme_power_saver",
         ),
         "default",
-        "The NPU's clocks. `burst` and `sustained_high_performance` let them fall 300 ms after a run.",
+        "The NPU's clocks. `burst` and `sustained_high_performance` let them fall 300 ms after a "
+        "run.",
         Trait.NEEDS_DEVICE,
         Trait.NOT_IN_KEY,
     )

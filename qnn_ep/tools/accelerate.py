@@ -47,7 +47,7 @@ class Accelerated:
         weakref.finalize(opened, keep_state).atexit = False
 
     def __str__(self) -> str:
-        rows = [
+        rows: list[tuple[object, ...]] = [
             (percent(_share(x)), x.compilations, len(x.repairs), _name(x.model_path))
             for x in self.sessions
         ]
@@ -113,7 +113,7 @@ def _why_not(settings: ort.SessionOptions | None) -> str:
     return ""
 
 
-def _from_environment() -> dict[str, object]:
+def _from_environment() -> dict[str, str]:
     """As in `soc_model=SM8650 cache_dir='my cache'`. A backslash is an ordinary character."""
     words = shlex.shlex(os.environ.get(VARIABLE, ""), posix=True)
     words.whitespace_split, words.escape, words.commenters = True, "", ""

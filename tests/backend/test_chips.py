@@ -27,7 +27,8 @@ def test_a_graph_gets_all_of_the_chips_memory_and_long_rows_stay_right():
         from qnn_ep.backend import configs
         for length in (2500, 4000, 9000):
             m = single("Conv", normal(1, 128, length), normal(8, 128, 10), strides=[5])
-            backend = provider_of(check(m, soc_model=72, verify="off")).connection.backend
+            session = check(m, soc_model=72, verify="off")
+        backend = provider_of(session).connection.backend
         graph = type("Graph", (), {"optimization_mode": 0})
         ((_, given),) = configs.graph_configs(backend.options, backend.target, graph)
         assert (given[0], given[8]) == (3, 16)

@@ -91,7 +91,9 @@ class Builder(Model):
 
     def feed_forward(self, x):
         gate, up = (self.MatMul(x, self.matrix(WIDTH, 128)) for _ in range(2))
-        return self.MatMul(self.Mul(self.Mul(gate, self.Sigmoid(gate)), up), self.matrix(128, WIDTH))
+        return self.MatMul(
+            self.Mul(self.Mul(gate, self.Sigmoid(gate)), up), self.matrix(128, WIDTH)
+        )
 
     def whole(self, layers, words):
         table = normal(words, WIDTH)
@@ -105,7 +107,9 @@ class Builder(Model):
         self.MatMul(normed, self.matrix(WIDTH, words, 2), outputs=["logits"])
         model = self.output("logits", *self.presents).proto()
         for y in model.graph.output:
-            shape = ["batch", "tokens", words] if y.name == "logits" else ["batch", SHARED, "t", HEAD]
+            shape = (
+                ["batch", "tokens", words] if y.name == "logits" else ["batch", SHARED, "t", HEAD]
+            )
             y.CopyFrom(helper.make_tensor_value_info(y.name, onnx.TensorProto.FLOAT, shape))
         return model
 
@@ -154,6 +158,7 @@ def compare_chats(first, second, chats):
         expected, actual = generators
         for step in steps:
             for _ in range(0 if isinstance(step, list) else step):
+                actual.get_logits()  # It takes none before it has its own.
                 actual.set_logits(expected.get_logits())  # So that a near tie cannot part them.
                 expected.generate_next_token()
                 actual.generate_next_token()

@@ -42,7 +42,10 @@ def test_a_program_gets_its_arguments_and_ends_with_a_table(tmp_path, program):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["doctor"], "did you mean `qnn-ep doctor`"), (["--option", "soc=1", "-m", "this"], "soc_model")],
+    [
+        (["doctor"], "did you mean `qnn-ep doctor`"),
+        (["--option", "soc=1", "-m", "this"], "soc_model"),
+    ],
 )
 def test_bad_arguments(arguments, message):
     done = module("qnn_ep", *arguments)
@@ -58,7 +61,9 @@ def test_only_sessions_inside_the_block_move_and_closed_ones_are_remembered(caps
             assert_outputs(session, m.feed, reference(m))
         del session
         gc.collect()
-    assert [(x.runs, x.checks, list(x.cpu_nodes)) for x in found.sessions] == [(1, 1, ["Neg_2"])] * 2
+    assert [(x.runs, x.checks, list(x.cpu_nodes)) for x in found.sessions] == [
+        (1, 1, ["Neg_2"])
+    ] * 2
     assert capsys.readouterr().err.count("50.0%") == 2
     assert ort.InferenceSession(m.bytes()).get_providers() == ["CPUExecutionProvider"]
 

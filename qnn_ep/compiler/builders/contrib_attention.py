@@ -140,7 +140,8 @@ def multi_head_attention(
 @builder(
     "GroupQueryAttention",
     domain="com.microsoft",
-    limits="a float cache, in one buffer if total_sequence_length is an input; no sinks, smoothing or norms",
+    limits="a float cache; no sinks, smoothing or norms; total_sequence_length is a fixed input "
+    "unless the cache is one buffer",
 )
 def group_query_attention(
     b: Emitter,

@@ -92,7 +92,8 @@ def quantized_rms_norms(b: Editor, node: Node, x: Tensor, shift: Node) -> Output
 
 
 @rule(
-    Op.RmsNorm, stage=OPTIMIZE, tuned=True, condition="16 bits, and one row of 64 to 1,024 channels."
+    Op.RmsNorm, stage=OPTIMIZE, tuned=True,
+    condition="16 bits, and one row of 64 to 1,024 channels.",
 )  # fmt: skip
 def rms_as_layer_norm(b: Editor, node: Node) -> Outputs:
     """Normalizes a row joined to its negative, whose mean is 0, by the faster LayerNorm."""

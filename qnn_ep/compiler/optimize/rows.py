@@ -30,8 +30,9 @@ _ON_LAST_AXIS = (
 @graph_pass(
     tuned=True,
     condition="From 33 rows: around a head of attention, if 8 does not divide the rows, and "
-    "around a 1-D convolution from 128 by 128 channels, also if it is strided or 8-bit. From 16 "
-    "rows, which 8 divides: around a 16-bit LayerNorm of 128 channels and 6,144 elements or more.",
+    "around a 1-D convolution from 128 by 128 channels, also if it is strided or 8-bit. Also "
+    "around a 16-bit LayerNorm whose rows 8 divides: from 128 rows, or from 16 rows, 128 channels "
+    "and 6,144 elements.",
 )
 def tile_rows(graph: Graph, rewriter: Rewriter) -> Graph:
     """Folds a sequence into 8 stretches, one above the other, to fill HTP's tiles."""
@@ -40,7 +41,7 @@ def tile_rows(graph: Graph, rewriter: Rewriter) -> Graph:
 
 @rule(
     Op.LayerNorm, stage=OPTIMIZE, tuned=True,
-    condition="From 16 rows, which 8 divides, and 128 channels.",
+    condition="8 divides the rows. There are at least 128, or 16 with 128 channels.",
 )  # fmt: skip
 def tile_norms(b: Editor, node: Node) -> Outputs:
     """Folds the rows of an 8-bit LayerNorm alone, since its neighbours are faster as they are."""

@@ -53,4 +53,5 @@ def grows_by_value(graph: SourceGraph, node: SourceNode) -> bool:
         return False
     shapes = (x and graph.values[x].shape for x in (node.inputs[3], (*node.outputs, "")[1]))
     before, after = (shape[2] if shape else None for shape in shapes)
-    return not before or not (isinstance(before, int) or before == after)
+    is_buffer = before == after or (isinstance(before, int) and not isinstance(after, int))
+    return not (before and is_buffer)

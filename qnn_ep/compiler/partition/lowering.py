@@ -13,6 +13,7 @@ from qnn_ep.compiler.fusions.angles import inexact_angles
 from qnn_ep.compiler.fusions.indices import inexact_indices, shifted_boxes
 from qnn_ep.compiler.fusions.powers import filter_bank
 from qnn_ep.compiler.fusions.scaling import with_scaled
+from qnn_ep.compiler.padding.caches import grows_by_value
 from qnn_ep.compiler.partition.branches import inline_if, stranded_ifs
 from qnn_ep.compiler.partition.building import Declined, UnitBuilder, no_counterpart
 from qnn_ep.compiler.partition.plan import Refusal, RefusedAt
@@ -203,6 +204,10 @@ class Lowering:
             raise Declined(RefusedAt.OPTION, self._excluded[unit.root])
         if unit.root.op == "If" and (self._inlines_branches or unit.root in self._stranded):
             return inline_if(unit.root, self.graph, self._tensor, self._branch, self.rewriter)
+        if grows_by_value(self.graph, unit.root):
+            total = guesses.get(unit.root.inputs[6]) or self._tensor(unit.root.inputs[6])
+            if not total.is_constant:
+                raise NeedsConstant("total_sequence_length", total)
         built = self._builder.build(unit, lambda name: guesses.get(name) or self._tensor(name))
         if self.probe:
             self.probe.meet(y for name, y in built.outputs.items() if name in self.graph.resizable)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from qnn_ep.compiler.padding.caches import grows_by_value
 from qnn_ep.compiler.partition import samples
 from qnn_ep.compiler.partition.building import UnitBuilder
 from qnn_ep.compiler.partition.grouping import Grouping, Settings
@@ -23,7 +22,6 @@ from qnn_ep.options import Options
 
 # A refusal at these stages may be the fault of a guessed sample.
 _DEPENDS_ON_SHAPES = (RefusedAt.SHAPE, RefusedAt.BUILDER, RefusedAt.VALIDATOR)
-_GROWING = "total_sequence_length is an input, and the cache is not declared as one buffer"
 
 
 class Planner:
@@ -117,8 +115,7 @@ class Planner:
     def _lower(
         self, graph: SourceGraph, rewriter: Rewriter, candidates: Sequence[samples.Sample]
     ) -> Lowering:
-        growing = (node for node in graph.nodes if grows_by_value(graph, node))
-        excluded = dict.fromkeys(growing, _GROWING) | _kept_on_cpu(graph, self.options)
+        excluded = _kept_on_cpu(graph, self.options)
         if self._settings.portable and graph.is_subgraph:
             excluded = dict.fromkeys(graph.nodes, "ONNX Runtime cannot store a compiled subgraph")
         if self._settings.portable or not self.options.dynamic_shapes:

@@ -161,12 +161,14 @@ def fused_activation(b: Editor, node: Node) -> Outputs:
 
 
 def _comes_from_matrix_unit(b: Editor, x: Tensor) -> bool:
-    """Also by way of moves, and of constant factors."""
+    """Also by way of moves, of constant factors, and of a Concat of rows."""
     while (maker := b.producers.get(x)) and maker.op in (*MAY_VANISH, Op.ElementWiseMultiply):
         varying = [operand for operand in maker.inputs if not operand.is_constant]
         if len(varying) != 1:
             return False
         x = varying[0]
+    if maker and maker.op is Op.Concat and maker.params["axis"] < x.rank - 1:
+        return any(_comes_from_matrix_unit(b, part) for part in maker.inputs)
     return maker is not None and maker.op in _ON_MATRIX_UNIT
 
 

@@ -67,7 +67,7 @@ def cache_encoding(
 
 
 def _scores(q: Array, k: Array) -> Range:
-    ends = []
+    ends: list[float] = []
     for queries, keys in zip(q, k, strict=True):
         scores = queries.transpose(1, 2, 0, 3) @ keys.transpose(1, 2, 3, 0)
         ends += range_of(np.tril(scores))

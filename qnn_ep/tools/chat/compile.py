@@ -95,11 +95,10 @@ def _sizes(decoder: Decoder, dims: Mapping[str, int]) -> tuple[int, int, list[st
 
 def _first_tables_reach(decoder: Decoder) -> int:
     """The longest sequence before the model changes to other rotary tables, as Phi does."""
-    names = {node.reads[2] for node in decoder.rotary} - decoder.graph.initializers.keys()
-    first = {name: decoder.table(name, 1) for name in names}
+    first = decoder.chosen_tables(1)
 
     def has_changed(length: int) -> bool:
-        return any(not np.array_equal(decoder.table(x, length), first[x]) for x in names)
+        return any(not np.array_equal(decoder.table(x, length), first[x]) for x in first)
 
     return bisect.bisect_left(range(1, decoder.config.longest + 1), True, key=has_changed)
 
@@ -111,7 +110,7 @@ class _Pipeline:
         self._decoder, self._limit, self._out, self._files = decoder, limit, out, files
         self._fixed = with_fixed_cache(decoder, window, context, is_for_one_token=False)
         self._single = with_fixed_cache(decoder, window, context, is_for_one_token=True)
-        self._windows, self._token = rehearse(decoder, self._fixed, self._single, window)
+        self._windows, self._token = rehearse(decoder, self._fixed, self._single, window, context)
         if self._token[next(iter(self._fixed.caches))].dtype == np.uint8:
             # The emulator is slow, and integers cannot overflow on the first token as floats can.
             del self._windows[0]

@@ -75,10 +75,17 @@ class Decoder:
         """The rotary table that the model takes for a sequence of this length."""
         return _table(self.config, self.graph, name, length)
 
-    def through(self, stretch: Stretch, prompts: Array, inputs: Sequence[Array]) -> list[Array]:
+    def chosen_tables(self, length: int) -> Feed:
+        """The rotary tables that depend on a sequence's length, as Phi's do."""
+        names = {x for node in self.rotary for x in node.reads[2:]} - self.graph.initializers.keys()
+        return {name: self.table(name, length) for name in names}
+
+    def through(
+        self, stretch: Stretch, prompts: Array, inputs: Sequence[Array], tables: Feed | None = None
+    ) -> list[Array]:
         """The stretch's output for each prompt, from its input."""
-        piece = Piece(self.graph, [stretch.output])
-        feeds = (self.feed(p) | {stretch.input: x} for p, x in zip(prompts, inputs, strict=True))
+        piece, pairs = Piece(self.graph, [stretch.output]), zip(prompts, inputs, strict=True)
+        feeds = (self.feed(p) | (tables or {}) | {stretch.input: x} for p, x in pairs)
         return [piece.run(feed)[stretch.output] for feed in feeds]
 
     def embedded(self, prompts: Array) -> list[Array]:
@@ -86,10 +93,10 @@ class Decoder:
         (rows,) = self.through(self.embedding, prompts.reshape(1, -1), [self._ids(prompts)])
         return np.split(rows, len(prompts), 1)
 
-    def before_head(self, prompts: Array) -> list[Array]:
+    def before_head(self, prompts: Array, tables: Feed | None = None) -> list[Array]:
         hidden = self.embedded(prompts)
         for layer in self.layers:
-            hidden = self.through(layer, prompts, hidden)
+            hidden = self.through(layer, prompts, hidden, tables)
         return hidden
 
     def _ids(self, prompts: Array) -> Array:

@@ -42,9 +42,8 @@ class HostInputs:
     ) -> None:
         self._add, self._counter, self._context = add, counter, context
         self.for_npu: list[Value] = []
-        self.mask, self.key_places, self.value_places = map(
-            cache, (self._mask, self._key_places, self._value_places)
-        )
+        self.mask = cache(self._mask)
+        self.key_places, self.value_places = cache(self._key_places), cache(self._value_places)
         given, total = add.Size(ids), add.Size(mask)
         is_too_long = add.Greater(total, context)
         total = self._unless(is_too_long, f"a chat has at most {context} tokens", total)
@@ -112,9 +111,9 @@ class HostInputs:
 
     def _mask(self, group: int, window: int, lowest: float, steps: Steps | None) -> Value:
         """As [1, 1, group * tokens, context + tokens]. A `window` under 1 is no limit."""
-        add, cached = self._add, np.arange(self._context)
+        add, rows = self._add, np.arange(self._context)
         # An empty row of the cache counts as one of the far future.
-        cached = add.Where(add.Less(cached, self._start), cached, 2 * self._context + (1 << 20))
+        cached = add.Where(add.Less(rows, self._start), rows, 2 * self._context + (1 << 20))
         own = add.Add(self._start, self._offsets)
         behind = add.Sub(add.Reshape(own, [1, 1, -1, 1]), add.Concat(cached, own, axis=0))
         is_seen = add.Greater(behind, -1)

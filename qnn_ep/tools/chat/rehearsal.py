@@ -24,7 +24,9 @@ class Rehearsal(NamedTuple):
     token: Feed
 
 
-def rehearse(decoder: Decoder, fixed: FixedDecoder, single: FixedDecoder, window: int) -> Rehearsal:
+def rehearse(
+    decoder: Decoder, fixed: FixedDecoder, single: FixedDecoder, window: int, context: int
+) -> Rehearsal:
     """`fixed` is for a window, and `single` for one token."""
     graph = fixed.graph
     tokens = np.random.default_rng(0).integers(decoder.config.vocabulary, size=window * 3 // 2 + 1)
@@ -47,12 +49,12 @@ def rehearse(decoder: Decoder, fixed: FixedDecoder, single: FixedDecoder, window
         cache = {past: known[present] for past, present in fixed.caches.items()}
         runs.append(known)
 
-    (whole,) = decoder.before_head(tokens[None])
+    (whole,) = decoder.before_head(tokens[None], decoder.chosen_tables(context))
     both = np.concatenate([whole[:, -1:], runs[-1][fixed.last_token]], 1)
     (logits,) = Piece(decoder.graph, [decoder.logits]).run({decoder.head.input: both}).values()
     if not (alike := sqnr(*logits[0])) >= _ALIKE_DB:
         raise InputError(
-            f"'{decoder.config.model_path}' gives other logits with a fixed cache ({alike:.1f} dB); "
-            "it must count positions from 0, and mask only what comes later"
+            f"'{decoder.config.model_path}' gives other logits with a fixed cache "
+            f"({alike:.1f} dB); it must count positions from 0, and mask only what comes later"
         )
     return Rehearsal(runs[:2], runs[2])

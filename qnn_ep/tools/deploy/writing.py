@@ -39,7 +39,7 @@ class Output:
         self, models: Sequence[ModelToCompile], packaging: Packaging, most_bytes: float = inf
     ) -> tuple[list[Compiled], int]:
         """Also gives the largest file's size. If that is past the most, nothing is kept."""
-        notes = ()
+        notes: tuple[str, ...] = ()
         if packaging.share_weights and len(models) > 1:
             chip = chip_for(self._options)
             if 0 < chip.architecture < _SHARING_SINCE:
@@ -68,11 +68,13 @@ class Output:
 def _check_sharing(graphs: int, size: int) -> None:
     if graphs > _MOST_SHARING_GRAPHS:
         raise InputError(
-            f"at most {_MOST_SHARING_GRAPHS} graphs can share weights, not {graphs}; give --no-share"
+            f"at most {_MOST_SHARING_GRAPHS} graphs can share weights, not {graphs}; "
+            "give --no-share"
         )
     if size > MOST_BINARY_MB * 10**6:
         raise InputError(
-            f"graphs can share at most {MOST_BINARY_MB:,} MB, not {size // 10**6:,}; give --no-share"
+            f"graphs can share at most {MOST_BINARY_MB:,} MB, not {size // 10**6:,}; "
+            "give --no-share"
         )
 
 

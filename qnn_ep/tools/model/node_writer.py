@@ -39,7 +39,7 @@ class Steps(NamedTuple):
         """Those of a QuantizeLinear or a DequantizeLinear with one constant scale."""
         if node is None or node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
             return None
-        given = [x and x.const_value for x in node.inputs[1:]]
+        given = [x.const_value for x in node.inputs[1:] if x is not None]
         scalars = [x.numpy().ravel()[0] for x in given if x is not None and x.size == 1]
         return cls(*scalars) if len(scalars) == 2 else None
 
@@ -102,9 +102,9 @@ def _array(given: Any) -> Array:
 
 def supersede(old: Value, new: Value) -> None:
     """`new` takes the place and the name of `old`."""
-    name = old.name
+    name, unique = old.name, new.name
     reroute(old, new)
-    old.name, new.name = f"{name}/before", name
+    old.name, new.name = f"{unique}/before", name
 
 
 def reroute(old: Value, new: Value, uses: Any = None) -> None:
@@ -115,4 +115,4 @@ def reroute(old: Value, new: Value, uses: Any = None) -> None:
         assert old.graph is not None
         outputs, name = old.graph.outputs, old.name
         outputs[list(outputs).index(old)] = new
-        old.name, new.name, new.type, new.shape = f"{name}/before", name, old.type, old.shape
+        old.name, new.name, new.type, new.shape = f"{new.name}/before", name, old.type, old.shape

@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Model, check, check_declined, normal, single
+from support import Model, check, check_declined, normal, reference, single
+
+from qnn_ep.api import provider_of
+from qnn_ep.ir.sqnr import sqnr
 
 MS = "com.microsoft"
 small, flags = st.integers(1, 3), st.integers(0, 1)
@@ -157,6 +160,18 @@ def test_a_total_length_that_is_an_input():
     attributes = {"num_heads": 2, "kv_num_heads": 2, "outputs": 3}
     model = single("GroupQueryAttention", *operands, inputs=7, domain=MS, **attributes)
     check(model)
+
+
+def test_lengths_that_are_inputs_need_one_graph_for_a_buffer():
+    caches = [normal(1, 2, 12, 16, seed=seed) for seed in (3, 4)]
+    operands = *(normal(1, 1, 32, seed=seed) for seed in range(3)), *caches
+    attributes = {"num_heads": 2, "kv_num_heads": 2, "outputs": 3, "domain": MS}
+    m = single("GroupQueryAttention", *operands, np.int32([4]), np.int32(5), inputs=7, **attributes)
+    session, (*_, last, total) = check(m), m.feed
+    for length in (2, 9, 12):
+        feed = m.feed | {last: np.int32([length - 1]), total: np.array(length, "i4")}
+        assert sqnr(reference(m, feed)[0], session.run(None, feed)[0]) > 45
+    assert provider_of(session).state().compilations == 1
 
 
 @given(st.sampled_from(["linear", "gated", "delta", "gated_delta"]), small, small, flags, flags)

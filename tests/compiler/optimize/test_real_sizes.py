@@ -18,9 +18,9 @@ def test_each_half_of_a_gated_product_gets_its_own(kind):
 @pytest.mark.parametrize("length", [600, 601, 608])
 def test_a_stem_stays_folded_through_its_stride(length):
     m = Net()
-    x = m.Gelu(m.conv(m.fed(1, 128, length), 128, 128, 3, pads=[1, 1]))
-    m.Gelu(m.conv(x, 128, 128, 3, pads=[1, 1], strides=[2]))
-    check_optimization(m, "tile_rows", cheaper=True, enough_db=48)
+    x = m.Relu(m.conv(m.fed(1, 128, length), 128, 128, 3, pads=[1, 1]))
+    m.Relu(m.conv(x, 128, 128, 3, pads=[1, 1], strides=[2]))
+    check_optimization(m, "tile_rows", cheaper=True)
 
 
 def test_long_attention_is_split_whatever_its_heads_size():

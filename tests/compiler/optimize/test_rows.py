@@ -28,7 +28,7 @@ def test_an_8_bit_norm_is_tiled_alone(rows, width):
 
 @pytest.mark.parametrize(
     ("kind", "rows", "width"),
-    [(FLOAT, 32, 384), (U16, 8, 768), (U16, 128, 64), (U16, 50, 384), (U8, 30, 384)],
+    [(FLOAT, 32, 384), (U16, 8, 768), (U16, 64, 64), (U16, 50, 384), (U8, 30, 384)],
 )
 @pytest.mark.parametrize("name", ["tile_rows", "tile_norms"])
 def test_other_norms_stay_as_they_are(kind, rows, width, name):
@@ -43,7 +43,7 @@ def test_other_norms_stay_as_they_are(kind, rows, width, name):
         (304, 5, 2, [2, 2], True),
         (320, 4, 2, [0, 2], True),
         (300, 5, 2, [2, 2], False),  # It would read the rows that fill up the last stretch.
-        (294, 3, 2, [1, 1], False),  # Its stretches are not those of the one before.
+        (294, 3, 2, [1, 1], True),  # The one before is folded into stretches that suit it.
     ],
 )
 def test_a_second_convolution_takes_its_margins_from_the_stretches(

@@ -35,7 +35,7 @@ def test_a_compiled_model_is_no_slower_than_any_plain_session(tmp_path, make):
 
 def test_only_a_session_with_a_cache_searches(tmp_path):
     def estimate(**options):
-        session = open_session(attention(), soc_model="SM8650", **options)
+        session = open_session(attention(), soc_model="SM8650", worker_process=1, **options)
         return provider_of(session).nodes[0].variants[0].estimated
 
     assert estimate() is None

@@ -30,9 +30,10 @@ def mean_of_products():
     return m
 
 
-def after_product(op):
-    m = Model()
-    m.node(op, m.MatMul(m.input(normal(16, 32, scale=2)), np.eye(32, dtype="f4")))
+def after_product(op, parts=1):
+    m, eye = Model(), np.eye(32, dtype="f4")
+    ys = [m.MatMul(m.input(normal(16, 32, scale=2, seed=n)), eye) for n in range(parts)]
+    m.node(op, m.Concat(*ys, axis=0) if parts > 1 else ys[0])
     return m
 
 

@@ -98,7 +98,7 @@ def test_qualcomms_runs_on_ours_with_its_results(tmp_path, make, split, embed):
 
 def test_the_compatibility_line_is_that_of_qualcomms_provider(tmp_path):
     source = quantized_cnn().save(tmp_path / "m.onnx")
-    qualcomm_session(source, {"ep.context_enable": 1}, soc_model="57", htp_arch="75")
+    qualcomm_session(source, {"ep.context_enable": 1}, soc_model="57", htp_arch="75", vtcm_mb="8")
     qnn_ep.compile_model(source, tmp_path / "ours.onnx", soc_model=57)
     theirs, ours = (
         {entry.key: entry.value for entry in onnx.load(tmp_path / name).metadata_props}

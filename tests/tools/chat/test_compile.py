@@ -49,11 +49,11 @@ def test_a_chat_of_several_turns_is_right(tmp_path, traits, is_quantized):
     compiled(source, tmp_path / "out")
     assert least_db(source, tmp_path / "out") > 25
     (node,) = onnx.load(tmp_path / "out" / "token.onnx").graph.node
-    assert [x for x in node.output if x.endswith("new_rows")][3].startswith("present.1")
+    assert sum(name.endswith("new_rows") for name in node.output) == 4 == len(node.output) - 1
 
 
 def test_a_model_is_cut_into_binaries_under_the_limit(tmp_path):
-    source = chat_folder(tmp_path / "chat", layers=7, words=10_000)
+    source = chat_folder(tmp_path / "chat", layers=14, words=10_000)
     flags = "--dim", "prompt=4", "--dim", "context=32", "--no-share", "--max-binary-mb", "1"
     done = command("compile", source, *flags, "--json")
     assert done.returncode == 0, done.stderr
@@ -75,7 +75,9 @@ def test_prompt_and_token_share_a_binary_and_stay_private(tmp_path):
     assert [x.files[0].name for x in (prompt, token)] == ["prompt.onnx", "token.onnx"]
     assert prompt.files[1:] == token.files[1:] != head.files[1:]
     assert {file.stat().st_mode & 0o777 for file in out.iterdir()} == {0o600}
-    assert (out / "embedding.onnx").stat().st_size < 20_000  # The rotary tables have 256 rows.
+    shapes = {tuple(x.dims) for x in onnx.load(out / "embedding.onnx").graph.initializer}
+    assert (1, 32, 1, 32) in shapes  # The source's rotary tables have 256 rows.
+    assert not any(256 in shape for shape in shapes)
 
 
 def test_a_chip_before_v73_shares_no_weights(tmp_path):

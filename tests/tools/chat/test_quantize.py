@@ -93,7 +93,11 @@ def test_text_from_windows_gives_the_same_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "is empty"), (b"w1 w2 " * 9, "has only"), ("w1 w2".encode("utf-16"), "not text in UTF-8")],
+    [
+        (b"", "is empty"),
+        (b"w1 w2 " * 9, "has only"),
+        ("w1 w2".encode("utf-16"), "not text in UTF-8"),
+    ],
 )
 def test_bad_text(tmp_path, content, message):
     folder = chat_folder(tmp_path / "chat")

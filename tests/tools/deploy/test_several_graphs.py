@@ -2,9 +2,7 @@
 
 import json
 
-import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from onnx import helper
 from support import Model, assert_outputs, command, normal, reference

@@ -88,6 +88,16 @@ def test_the_trace_and_the_csv_keep_names_as_text(mlp, tmp_path):
     assert sum(span["dur"] for span in spans) == whole["dur"] > 0
 
 
+def test_a_product_that_waits_for_its_weights_is_near_its_floor():
+    m = Model()
+    m.Relu(m.MatMul(m.input(normal(1, 2048)), normal(2048, 2048, scale=0.02), name="wide"))
+    result = qnn_ep.profile(m.bytes())
+    (partition,), (wide,) = result.partitions, [x for x in result.nodes if x.name == "wide"]
+    assert 0.6 < partition.floor_cycles / partition.estimate.cycles <= 1
+    assert wide.floor_cycles == partition.floor_cycles
+    assert f"The floor is {wide.floor_cycles:,} cycles" in str(result)
+
+
 def test_the_estimate_is_shared_by_cost_and_not_by_size():
     m = Model()
     x = m.Relu(m.MatMul(m.input(normal(64, 512)), normal(512, 512, scale=0.05), name="wide"))
