@@ -30,11 +30,13 @@ from qnn_ep.compiler.optimize import (
     caches,
     columns,
     constant_arithmetic,
+    flags,
     groups,
     pads,
     phases,
     rows,
     tables,
+    transposes,
 )
 from qnn_ep.compiler.optimize.cleanup import clean_up
 from qnn_ep.compiler.optimize.effort import longer_finalize
@@ -136,10 +138,12 @@ OPTIMIZATIONS = (
     columns.split_projections,  # With their biases, which are folded by now.
     columns.shuffle_channels,
     groups.unjoined_channels,
+    groups.activation_of_images,
     groups.packed_groups,
     groups.product_of_groups,
     tables.table_lookups,
-    tables.running_counts,
+    flags.running_counts,
+    flags.paired_masks,
     pads.pad_in_convolution,  # So that the next sees the convolution as it is.
     phases.space_to_depth,
     phases.strided_signal,
@@ -156,6 +160,7 @@ OPTIMIZATIONS = (
     rows.merge_batches,  # Into the sequences that `tile_rows` takes.
     rows.tile_rows,  # It goes by the shape of one head, too.
     rows.tile_norms,  # On those that are not folded yet.
+    transposes.narrow_transposes,  # On those that no other has removed.
     half_weights,  # So late that no other has to see through its casts.
     longer_finalize,
 )

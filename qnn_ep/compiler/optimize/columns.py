@@ -11,6 +11,7 @@ from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_DEPTH
 from qnn_ep.ir.graph import Node, is_move, on_floats
+from qnn_ep.ir.ops import POINTWISE
 from qnn_ep.ir.tensor import Array
 
 _WIDEST_SHUFFLE = 128  # The product's cost grows with the square of the channels.
@@ -64,12 +65,13 @@ def shuffle_channels(b: Editor, node: Node) -> Outputs:
     x = sources[0]
     if len(set(sources)) > 1 or x.is_constant:
         return None
-    image, kernel = b.with_rank(x, 4), b.constant(np.hstack(blocks)[None, None], x.dtype)
-    shuffled = b.emit(
-        Op.Conv2d, image, kernel, shape=(*image.shape[:3], y.shape[-1]), stride=(1, 1),
-        pad_amount=((0, 0), (0, 0)), dilation=(1, 1), group=1,
-    )  # fmt: skip
-    return b.reshape(shuffled, y.shape)
+    return b.reshape(times_matrix(b, b.with_rank(x, 4), np.hstack(blocks)), y.shape)
+
+
+def times_matrix(b: Editor, x: Tensor, matrix: Array, *bias: Tensor) -> Tensor:
+    """The channels of an image, times a constant matrix."""
+    kernel = b.constant(matrix[None, None], x.dtype)
+    return b.emit(Op.Conv2d, x, kernel, *bias, shape=(*x.shape[:3], matrix.shape[1]), **POINTWISE)
 
 
 def _selection(b: Editor, x: Tensor) -> tuple[Tensor, Array]:

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qnn_ep.compiler.optimize.columns import times_matrix
 from qnn_ep.compiler.rule import OPTIMIZE, Editor, Outputs, rule
 from qnn_ep.compiler.toolkit import Op, Tensor
 from qnn_ep.compiler.toolkit.calc import Calc
 from qnn_ep.ir.chips import TILE_DEPTH, TILE_HEIGHT
 from qnn_ep.ir.graph import Node, is_move, on_floats
-from qnn_ep.ir.ops import POINTWISE
-from qnn_ep.ir.tensor import Array
 
 _MANY_ROWS, _WIDEST = 1024, 128
 _NEGLIGIBLE_GAP = 32  # Its exponential is 0 in half precision. See the workaround `exp_underflow`.
@@ -47,11 +46,6 @@ def _packed(b: Editor, x: Tensor) -> _Packed | None:
     return _Packed(b.reshape(source, (1, height, -1, width)), groups, [maker, *moves])
 
 
-def _times(b: Editor, x: Tensor, matrix: Array, *bias: Tensor) -> Tensor:
-    kernel = b.constant(matrix[None, None], x.dtype)
-    return b.emit(Op.Conv2d, x, kernel, *bias, shape=(*x.shape[:3], matrix.shape[1]), **POINTWISE)
-
-
 @rule(
     Op.Softmax, stage=OPTIMIZE, where=on_floats, tuned=True,
     condition="Float, from 1,024 rows of up to 128 channels, in groups of fewer than 32.",
@@ -65,11 +59,11 @@ def packed_groups(b: Editor, node: Node) -> Outputs:
         return None
     largest, groups = found.rows, np.eye(found.groups)
     for shift in 2 ** np.arange((size - 1).bit_length()):
-        turned = _times(b, largest, np.kron(groups, np.roll(np.eye(size), shift, 0)))
+        turned = times_matrix(b, largest, np.kron(groups, np.roll(np.eye(size), shift, 0)))
         largest = b.emit(Op.ElementWiseMaximum, largest, turned)
     gaps = b.emit(Op.ElementWiseSubtract, found.rows, largest)
     powers = b.emit(Op.BoundedExp, Calc(b).clip(gaps, -_NEGLIGIBLE_GAP, 0))
-    sums = _times(b, powers, np.kron(groups, np.ones((size, size))))
+    sums = times_matrix(b, powers, np.kron(groups, np.ones((size, size))))
     return found.unpacked(b, Calc(b).bounded_div(powers, sums))
 
 
@@ -83,7 +77,7 @@ def product_of_groups(b: Editor, node: Node) -> Outputs:
         return None
     matrix = np.kron(np.eye(found.groups), w.value[0, 0])
     biases = (b.constant(np.tile(c.value, found.groups), c.dtype) for c in bias)
-    return found.unpacked(b, _times(b, found.rows, matrix, *biases))
+    return found.unpacked(b, times_matrix(b, found.rows, matrix, *biases))
 
 
 @rule(
@@ -115,3 +109,18 @@ def _channels(b: Editor, x: Tensor, wanted: range) -> Tensor | None:
         range(n - each.shape[-1], n): each for each, n in zip(maker.inputs, stops, strict=True)
     }
     return spans.get(wanted)
+
+
+@rule(Op.Sigmoid, Op.Tanh, stage=OPTIMIZE, where=on_floats, part_of="unjoined_channels")
+def activation_of_images(b: Editor, node: Node) -> Outputs:
+    """Images fill HTP's tiles, and the one long sequence into which they are joined does not."""
+    x, join = node.inputs[0], b.producers.get(node.inputs[0])
+    if not join or join.op is not Op.Concat or len(b.readers(x)) > 1 or x.height > 1:
+        return None
+    moves = [m for part in join.inputs if (m := b.producers.get(part)) and m.op is Op.Reshape]
+    if len(moves) < len(join.inputs) or not all(
+        is_move(m) and m.inputs[0].height > 1 for m in moves
+    ):
+        return None
+    parts = [b.reshape(b.emit(node.op, m.inputs[0]), m.output.shape) for m in moves]
+    return b.concat(parts, join.params["axis"])

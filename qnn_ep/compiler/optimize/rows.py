@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from qnn_ep.ir.tensor import Shape, Tensor
 _LEAST_ROWS, _WIDE_KERNEL = 33, 128 * 128
 # Nor around a norm of fewer rows or channels, or in 16 bits of fewer elements.
 _NORM_ROWS, _NORM_CHANNELS, _NORM_ELEMENTS = 16, 128, 6144
+_LONG_OVERLAP = 7  # A window that spans more steps than this is slow.
 _NARROW_NORM_ROWS = 128  # With fewer channels.
 _FASTER_FLAT = (Op.Quantize, Op.Dequantize)
 _ON_LAST_AXIS = (
@@ -30,7 +32,8 @@ _ON_LAST_AXIS = (
 @graph_pass(
     tuned=True,
     condition="From 33 rows: around a head of attention, if 8 does not divide the rows, and "
-    "around a 1-D convolution from 128 by 128 channels, also if it is strided or 8-bit. Also "
+    "around a 1-D convolution from 128 by 128 channels, also if it is strided, 8-bit or spans more "
+    "than 7 steps. A narrower one must be quantized and span that many. Also "
     "around a 16-bit LayerNorm whose rows 8 divides: from 128 rows, or from 16 rows, 128 channels "
     "and 6,144 elements.",
 )
@@ -85,22 +88,34 @@ def _is_wide_norm(node: Node, bits: int) -> bool:
 
 
 def _can_fold(node: Node) -> bool:
-    """Whether it is a wide 1-D convolution whose window is shorter than a stretch."""
+    """Whether it is a 1-D convolution whose window is shorter than a stretch."""
     if node.op is not Op.Conv2d or not _is_sequence(node.inputs[0]):
         return False
-    height, taps, channels, filters = node.inputs[1].shape
-    if height > 1 or any(node.params["pad_amount"][0]) or channels * filters < _WIDE_KERNEL:
+    if node.inputs[1].shape[0] > 1 or any(node.params["pad_amount"][0]):
         return False
-    overlap, length = (taps - 1) * node.params.get("dilation", (1, 1))[1], _rows(node.output)
-    return length >= _LEAST_ROWS and 0 < overlap <= length // TILE_HEIGHT
+    if node.params["stride"][1] > 1 and not _is_wide(node):
+        return False
+    length = _rows(node.output)
+    return length >= _LEAST_ROWS and 0 < _overlap(node) <= length // TILE_HEIGHT
+
+
+def _is_wide(node: Node) -> bool:
+    return prod(node.inputs[1].shape[2:]) >= _WIDE_KERNEL
+
+
+def _overlap(node: Node) -> int:
+    return int((node.inputs[1].shape[1] - 1) * node.params.get("dilation", (1, 1))[1])
 
 
 def _is_slow_convolution(node: Node) -> bool:
-    """HTP folds a 1-D convolution by itself only if the length suits it."""
+    """HTP folds a 1-D convolution by itself only for some lengths, and short windows."""
     if not _can_fold(node):
         return False
+    is_long = _overlap(node) >= _LONG_OVERLAP
+    if not _is_wide(node):  # Narrow floats are left to `fold_time`.
+        return is_long and node.output.encoding is not None
     is_uneven = node.params["stride"][1] > 1 or _rows(node.output) % TILE_HEIGHT != 0
-    return is_uneven or node.inputs[0].dtype.itemsize == 1
+    return is_long or is_uneven or node.inputs[0].dtype.itemsize == 1
 
 
 class _Rows(View):
@@ -120,10 +135,6 @@ class _Rows(View):
     def _tiled(self, x: Tensor) -> Shape:
         return 1, TILE_HEIGHT, self._stretches.get(_rows(x), _tiled(x)[2]), x.shape[-1]
 
-    def _gains(self, node: Node) -> bool:
-        is_read_folded = _rows(node.output) in self._stretches and _can_fold(node)
-        return is_read_folded or _is_slow_convolution(node)
-
     def is_seed(self, node: Node) -> bool:
         if node.op is Op.MatMul:  # HTP folds the rows by itself if 8 divides them.
             is_head = node.params.get("transpose_in1") and not node.inputs[1].is_constant
@@ -131,7 +142,8 @@ class _Rows(View):
             return bool(is_head) and rows >= _LEAST_ROWS and rows % TILE_HEIGHT != 0
         if _is_wide_norm(node, bits=16):
             return node.output.size >= _NORM_ELEMENTS or _rows(node.output) >= _NARROW_NORM_ROWS
-        return self._gains(node)
+        is_read_folded = _rows(node.output) in self._stretches and _can_fold(node)
+        return (is_read_folded and _is_wide(node)) or _is_slow_convolution(node)
 
     def kind(self, node: Node) -> int | None:
         op, x, y = node.op, node.inputs[0], node.output
@@ -143,7 +155,7 @@ class _Rows(View):
         elif not _is_sequence(x):
             fits = False
         elif op is Op.Conv2d:
-            fits = self._gains(node)
+            fits = _can_fold(node)
         elif op is Op.Reshape:
             fits = is_move(node) and _rows(x) == rows
         elif op is Op.FullyConnected:

@@ -15,12 +15,11 @@ from qnn_ep.compiler.toolkit import Op
 from qnn_ep.ir import constants
 from qnn_ep.ir.chips import TILE_DEPTH
 from qnn_ep.ir.encodings import UINT8, UINT16, Grid
-from qnn_ep.ir.graph import Node, on_integers
-from qnn_ep.ir.tensor import BOOL, FLOAT32, Array, Tensor
+from qnn_ep.ir.graph import Node
+from qnn_ep.ir.tensor import Array, Tensor
 
 # In elements. On smaller tables the compiler's cycle estimate shows no gain.
 _LARGE_QUANTIZED, _LARGE_FLOAT = 1 << 19, 1 << 23
-_MOST_FLAGS = 512  # The triangle grows with their square.
 _PIECE = 2 * TILE_DEPTH
 
 
@@ -61,22 +60,3 @@ def _by_bytes(b: Editor, node: Node) -> Tensor:
 def _byte(table: Tensor, shift: int) -> Array:
     pairs = np.ascontiguousarray(table.value, "<u2").view(UINT8)
     return pairs[:, shift // 8 :: 2]
-
-
-@rule(
-    Op.CumulativeSum, stage=OPTIMIZE, where=on_integers,
-    condition="Up to 512 booleans on the last axis.",
-)  # fmt: skip
-def running_counts(b: Editor, node: Node) -> Outputs:
-    """Counts the flags up to each place, as for positions, with a product by a triangle of ones."""
-    flags, y = node.inputs[0], node.output
-    while (maker := b.producers.get(flags)) and maker.op is Op.Cast and flags.is_integer:
-        flags = maker.inputs[0]
-    size = y.shape[-1]
-    if flags.dtype != BOOL or node.params["axis"] != y.rank - 1 or size > _MOST_FLAGS:
-        return None
-    if node.params.get("exclusive") or node.params.get("reverse"):
-        return None
-    rows = b.reshape(b.cast(flags, FLOAT32), (-1, size))
-    counts = b.emit(Op.FullyConnected, rows, b.constant(np.tri(size), FLOAT32), shape=rows.shape)
-    return b.cast(b.reshape(counts, y.shape), y.dtype)

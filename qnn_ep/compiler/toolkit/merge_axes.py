@@ -84,17 +84,22 @@ def _elementwise(b: Emitter, node: Node, limit: int) -> Sequence[Tensor]:
     return _restated(b, node, inputs, [_merged(y.shape, runs)])
 
 
-def _transpose(b: Emitter, node: Node, limit: int) -> Sequence[Tensor]:
+def fewest_axes(node: Node) -> tuple[Shape, list[int]]:
+    """The shape and the permutation of a Transpose, with the axes merged that stay together."""
     x = node.inputs[0]
     before = _long_axes(x)
     after = [axis for axis in node.params["perm"] if axis in before]
     moved = _runs(after, lambda axis: before.index(axis) - after.index(axis))
     runs = sorted(moved)
-    sizes, perm = _merged(x.shape, runs), [runs.index(run) for run in moved]
-    if len(runs) == 1:
+    return _merged(x.shape, runs), [runs.index(run) for run in moved]
+
+
+def _transpose(b: Emitter, node: Node, limit: int) -> Sequence[Tensor]:
+    x, (sizes, perm) = node.inputs[0], fewest_axes(node)
+    if len(sizes) == 1:
         return b.emit_into(Op.Reshape, [x], node.outputs)
     x = b.reshape(x, sizes)
-    if len(runs) > limit:  # Put one axis in its place, which takes at most four.
+    if len(sizes) > limit:  # Put one axis in its place, which takes at most four.
         place = next(i for i, axis in enumerate(perm) if axis != i)
         order = list(range(len(perm)))
         order.insert(place, order.pop(perm[place]))

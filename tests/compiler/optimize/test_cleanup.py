@@ -25,4 +25,4 @@ def test_reshapes_merge_and_cancel():
 def test_a_square_transpose_is_no_identity():
     m = Model()
     m.Transpose(m.Transpose(m.input(normal(3, 3, 3)), perm=[1, 2, 0]), perm=[1, 2, 0])
-    assert qnn_ops(check(m)) == ["Transpose"]
+    assert qnn_ops(check(m)).count("Transpose") == 1

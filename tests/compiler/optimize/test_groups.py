@@ -31,3 +31,4 @@ def test_few_rows_keep_their_softmax():
 def test_slices_take_their_channels_from_before_the_concat():
     on, off = check_optimization(decoder(16), "unjoined_channels", cheaper=True)
     assert on.count("StridedSlice") < off.count("StridedSlice")
+    assert (on.count("Sigmoid"), off.count("Sigmoid")) == (2, 1)

@@ -57,3 +57,35 @@ def test_a_quantized_rms_norm_is_found_with_an_epsilon_under_a_step():
     m.held(m.Div(x, root))
     on, _ = check_optimization(m, "quantized_rms_norms", cheaper=True, against_float=True)
     assert "RmsNorm" in on
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("taps", [7, 11])
+def test_narrow_quantized_convolutions_are_folded_for_a_long_window(kind, taps):
+    m, fires = Net(kind), taps > 7 and kind != FLOAT
+    x = m.conv(m.fed(1, 16, 384), 16, 16, taps, pads=[taps // 2] * 2)
+    m.conv(m.conv(x, 16, 16, 3, pads=[1, 1]), 16, 16, taps, pads=[taps // 2] * 2)
+    check_optimization(m, "tile_rows", fires=fires, cheaper=fires)
+
+
+@pytest.mark.parametrize("kind", [FLOAT, U16])
+def test_a_small_feature_map_is_transposed_as_a_matrix(kind):
+    m = Net(kind)
+    m.conv(m.fed(1, 32, 3, 3), 448, 32, 1, 1)
+    check_optimization(m, "narrow_transposes", cheaper=True)
+
+
+def test_patches_are_unfolded_by_a_product():
+    m = Net()
+    m.Transpose(m.Relu(m.fed(128, 2, 4, 3)), perm=[0, 2, 1, 3])
+    on, _ = check_optimization(m, "narrow_transposes", cheaper=True)
+    assert "Transpose" not in on
+
+
+def test_a_mask_of_pairs_needs_no_product():
+    m = Net()
+    mask = m.input(np.int64([[0, 1, -2, 3] * 8]))
+    pairs = m.Cast(m.Mul(m.Unsqueeze(mask, [1]), m.Unsqueeze(mask, [2])), to=9)
+    m.Where(pairs, m.fed(1, 32, 32), -9.0)
+    on, _ = check_optimization(m, "paired_masks", cheaper=True)
+    assert "ElementWiseMultiply" not in on
