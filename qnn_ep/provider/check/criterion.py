@@ -1,6 +1,8 @@
 """Decides whether an output is wrong, or only as noisy as its arithmetic must be.
 
-docs/self-check.md has the evidence for the thresholds.
+The thresholds part two groups. Of 103 models, the seven that HTP miscomputes are under 26 dB, and
+18 to 52 dB below what half precision leaves. The others have 31 dB or more, or, as 8-bit
+transformers, are within 15 dB of it. That floor ignores overflow, so an overflow is a mismatch.
 """
 
 from __future__ import annotations
@@ -36,6 +38,7 @@ _LEAST_ROWS, _FEW_CHANNELS = 4, 32
 # They take up noise from the large ones, so in dB they need less: the first, unless they are within
 # the second of what rounding leaves, and in any case the third.
 _GOOD_APART, _BELOW_HALF_APART, _LEAST_APART = 20.0, 20.0, 12.0
+FEW_NUMBERS = 4  # An output of fewer, such as one logit, may be near zero by chance.
 # A smaller signal counts as this much: in such channels, and in probabilities.
 _LEAST_CHANNEL, _LEAST_PROBABILITY = 1e-3, 0.05
 
@@ -65,7 +68,8 @@ class Output:
 
     A quantized one is taken about its median, which stands for its zero point. In a mask, all
     huge values are alike. One that `has_probabilities` may hold other numbers beside them.
-    `terms` gives the largest magnitude that the output was computed from.
+    `terms` gives the largest magnitude that the output was computed from. An output of few numbers
+    counts as at least its `usual_size`. Both are dear, and only asked for in doubt.
     """
 
     def __init__(
@@ -77,9 +81,10 @@ class Output:
         has_probabilities: bool = False,
         is_probability: bool = False,
         terms: Callable[[], float] = lambda: 1.0,
+        usual_size: Callable[[], float] | None = None,
     ) -> None:
         self._is_quantized, self._is_mask, self._shape = is_quantized, is_mask, expected.shape
-        self._terms = terms
+        self._terms, self._usual_size = terms, usual_size
         self._least_signal = _LEAST_PROBABILITY * is_probability
         self._least_channel = _LEAST_PROBABILITY if has_probabilities else _LEAST_CHANNEL
         self._centre = float(np.median(expected)) if is_quantized and expected.size else 0.0
@@ -115,6 +120,8 @@ class Output:
             noise = np.mean(np.square(errors))
             if not (0 < power < math.inf and noise < math.inf):
                 return Deviation(-math.inf, math.inf, math.inf)
+            if self._usual_size and noise * 10 ** (GOOD_DB / 10) > power:
+                power = max(power, self._usual_size() ** 2)
             errors /= np.maximum(np.abs(want), np.sqrt(power))
             typical = float(np.sqrt(np.mean(np.square(errors))))
             return Deviation(float(10 * np.log10(power / noise)), float(errors.max()), typical)

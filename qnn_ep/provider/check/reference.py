@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
@@ -18,13 +19,15 @@ from qnn_ep.ir.source.builder import GraphBuilder
 from qnn_ep.ir.source.cpu import ORT_ERRORS, CpuGraph, RunFailed
 from qnn_ep.ir.tensor import FLOAT32, Array
 from qnn_ep.provider.check import rounding
-from qnn_ep.provider.check.criterion import Floors, Output
+from qnn_ep.provider.check.criterion import FEW_NUMBERS, Floors, Output
 from qnn_ep.provider.check.indices import lookups
 from qnn_ep.provider.check.probabilities import probability_makers
 from qnn_ep.provider.check.survey import Survey, survey
 
 # To these, a probability near zero matters at its own scale.
 _MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
+# Shuffled features can give huge outputs that real ones never do, so in float they count as this.
+_SHUFFLES, _MOST_EXCUSED = 2, 1.0
 _MOST_FLIPPED = 0.02  # Of the integers in an output, near ties may change this share.
 
 
@@ -131,6 +134,8 @@ class Reference:
     def _output(self, name: str) -> Output:
         if name not in self._outputs:
             want, makers = self.expected[name], self._probabilities_in(name)
+            most = np.inf if self.is_quantized else _MOST_EXCUSED
+            usual = cache(partial(_usual_size, self._exact, self.values, name, most))
             self._outputs[name] = Output(
                 want,
                 is_quantized=name in self._quantized,
@@ -139,6 +144,7 @@ class Reference:
                 # All of a Softmax has a scale of its own, since it adds up to 1.
                 is_probability=bool(makers) and self.graph.producers[name].op != "Softmax",
                 terms=partial(_largest, self._survey),
+                usual_size=usual if want.size < FEW_NUMBERS and want.dtype.kind == "f" else None,
             )
         return self._outputs[name]
 
@@ -192,6 +198,25 @@ class Reference:
 
 def _largest(surveyed: Callable[[], Survey]) -> float:
     return max(map(surveyed().largest, surveyed().ranges), default=1.0)
+
+
+def _usual_size(graph: SourceGraph, values: Mapping[str, Value], name: str, most: float) -> float:
+    """The magnitude of an output for inputs with the same elements in other orders."""
+    fed = [x for x in graph.inputs if graph.readers[x] and not graph.values[x].is_constant]
+    on_cpu, size = CpuGraph(graph), 0.0
+    for seed in range(_SHUFFLES):
+        shuffled = {x: _shuffled(values[x], seed) for x in fed}
+        with suppress(*ORT_ERRORS):  # An input may hold a shape.
+            found = np.abs(on_cpu.run({**values, **shuffled})[name])
+            size = float(found.max(initial=size, where=np.isfinite(found)))
+    return min(size, most)
+
+
+def _shuffled(value: Value, seed: int) -> Value:
+    if (array := value.array) is None:
+        return value
+    elements = np.random.default_rng(seed).permutation(array.ravel())
+    return replace(value, data=elements.reshape(array.shape))
 
 
 def _without_needless_rounding(graph: SourceGraph) -> SourceGraph:

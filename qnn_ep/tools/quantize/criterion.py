@@ -9,13 +9,12 @@ from functools import partial
 import numpy as np
 
 from qnn_ep.ir.tensor import Array
-from qnn_ep.provider.check.criterion import Output, small_channels
+from qnn_ep.provider.check.criterion import FEW_NUMBERS, Output, small_channels
 from qnn_ep.provider.check.probabilities import probability_makers
 from qnn_ep.tools.measure.accuracy import worst_float_db
 from qnn_ep.tools.model.graph import OnnxGraph
 from qnn_ep.tools.model.inputs import Feed
 
-_LEAST_FOR_A_SCALE = 4  # Fewer numbers may all be near zero by chance.
 _LEAST_IN_A_CHANNEL = 16  # Over the samples. Among thousands, some with fewer are small by chance.
 
 
@@ -32,7 +31,7 @@ class Criterion:
             floats = _floats(outputs)
             self.numbers.append(min((y.size for y in (floats or outputs).values()), default=0))
             for name, y in floats.items():
-                if 0 < y.size < _LEAST_FOR_A_SCALE:
+                if 0 < y.size < FEW_NUMBERS:
                     sizes.setdefault(name, []).append(float(np.abs(y).max()))
                 own, total = np.square(y, dtype=np.float64), squares.get(name, np.zeros(y.shape))
                 squares[name] = None if total is None or total.shape != y.shape else total + own
@@ -68,7 +67,7 @@ class Criterion:
             has_probabilities=has_probabilities,
             is_probability=has_probabilities and self._graph.producers[name].op != "Softmax",
         )
-        least = self._typical.get(name, 0) if want.size < _LEAST_FOR_A_SCALE else 0
+        least = self._typical.get(name, 0) if want.size < FEW_NUMBERS else 0
         channels = self.channels(name, want)
         return lambda y: output.worst_db(y, channels, least) if y.shape == want.shape else -math.inf
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import Model, normal, open_session, reference, single
 
+import qnn_ep
 from qnn_ep.api import provider_of
 from qnn_ep.ir.sqnr import sqnr
 
@@ -119,3 +120,22 @@ def test_an_element_that_is_small_by_chance_is_no_channel_because_its_row_repeat
     m.MatMul(m.input(x), w)
     got, want = passes(m)
     assert sqnr(want[:, :4], got[:, :4]) < 12 < 50 < sqnr(want, got)
+
+
+@pytest.mark.parametrize("last", ["MatMul", "ReduceSum"])
+def test_a_lone_logit_may_be_near_zero_by_chance(last):
+    m = Model()
+    x = m.Gelu(m.MatMul(m.input(normal(1, 64)), normal(64, 64, scale=0.2)))
+    y = m.MatMul(x, normal(64, 1)) if last == "MatMul" else m.ReduceSum(m.Mul(x, normal(64)), [1])
+    m.Add(y, 1e-3 - reference(m)[0])
+    got, want = passes(m)
+    assert sqnr(want, got) < 20
+    np.testing.assert_allclose(got, want, atol=0.03)
+
+
+def test_a_lone_sum_of_huge_terms_is_still_repaired():
+    m, w = Model(), normal(64, 1)
+    m.MatMul(m.input(2000 + normal(1, 64, seed=1, scale=0.1)), w - w.mean())
+    with pytest.warns(qnn_ep.QnnWarning, match="failed its check"):
+        (got,) = open_session(m, allow_cpu=True).run(None, m.feed)
+    np.testing.assert_allclose(got, reference(m)[0], atol=0.01)
