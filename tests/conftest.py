@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 from hypothesis.internal.conjecture import providers
 
 import qnn_ep
@@ -19,6 +19,14 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=25, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=100, **_COMMON)
 settings.load_profile(os.environ.get("QNN_EP_TEST_PROFILE", "quick"))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Property tests, and those that run each workaround on and off, are sweeps."""
+    for item in items:
+        if is_hypothesis_test(item.obj) or item.originalname.endswith("is_needed_and_works"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,8 @@ import onnx
 import pytest
 from support.model import Model, normal
 
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 FAULTY_GRAPH = 1076  # Of seed 1. It has a fault that `reshaped_line` works around.
 OVERFLOWING_GRAPH = 29  # Of seed 0. It squares its input.

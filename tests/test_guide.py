@@ -15,6 +15,8 @@ from qnn_ep.cli.demo import build_model
 from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.sqnr import sqnr
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 GUIDE = (ROOT / "docs" / "guide.md").read_text()
 

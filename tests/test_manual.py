@@ -39,6 +39,7 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize(
     "name", ["README.md", "docs/sessions.md", "docs/deploy.md", "docs/migrating.md"]
 )
+@pytest.mark.slow
 def test_examples(name, tmp_path):
     single("Conv", normal(1, 3, 8, 8), normal(4, 3, 3, 3)).save(tmp_path / "model.onnx")
     dynamic = Model()

@@ -31,7 +31,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, takes_several: bool 
     """
     folder = "a folder of them" if takes_several else "an ONNX test-data folder"
     size = "the size, or a range such as 1..128," if takes_several else "the size"
-    parser.add_argument("model", type=user_path, metavar="MODEL", help="an ONNX file")
+    folders = ", or a folder from Optimum or onnxruntime-genai" * takes_several
+    parser.add_argument("model", type=user_path, metavar="MODEL", help=f"an ONNX file{folders}")
     parser.add_argument(
         "--inputs",
         type=user_path,

@@ -150,6 +150,7 @@ def test_a_run_outlives_a_restart_of_the_npu(device, status):
     """)
 
 
+@pytest.mark.slow
 def test_the_partitions_of_a_model_share_a_spill_fill_buffer(device):
     m = Model()
     x = m.input(normal(1, 32, 256, 256))  # Two of these do not fit in VTCM.

@@ -77,6 +77,7 @@ def test_with_the_check_off_a_crash_is_an_error(library, plan):
         check(model(), backend_path=library, verify="off")
 
 
+@pytest.mark.slow
 def test_a_hang_names_its_node_and_is_not_cached(library, plan, tmp_path):
     plan.write_text("finalize hang Sin")
     options = {"backend_timeout_seconds": 3, "cache_dir": tmp_path, "rewrites": "-all"}
@@ -111,6 +112,7 @@ def test_a_failure_that_is_not_the_graphs_is_raised_and_not_cached(
 
 @pytest.mark.parametrize("call", ["finalize segv Sin", "execute segv bad"])
 @pytest.mark.parametrize("name", ["run", "explain", "compare", "report"])
+@pytest.mark.slow
 def test_the_commands_outlive_the_backend(library, plan, tmp_path, name, call):
     plan.write_text(call)
     extra = {"run": ("--record", tmp_path / "dump"), "report": ("--out", tmp_path / "r.html")}

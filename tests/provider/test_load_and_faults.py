@@ -6,6 +6,8 @@ from support import Model, assert_outputs, check, normal, open_session, python, 
 
 import qnn_ep
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
         import os, sys, numpy as np, onnxruntime as ort, pytest, qnn_ep
         from support import *

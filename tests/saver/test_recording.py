@@ -245,6 +245,7 @@ def test_a_session_that_waits_to_be_collected_is_not_recorded():
     assert Path("dump/params.bin").stat().st_size == 2 * normal(4).nbytes  # Input and output.
 
 
+@pytest.mark.slow
 def test_many_recordings_one_after_another():
     m = single("Relu", normal(4))
     for index in range(140):  # More than can be open at once.

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support import command, python
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs" / "walkthrough.md").read_text("utf-8")
 
 

@@ -22,9 +22,7 @@ class Compiled:
     soc_model: int
     partitions: int
     backend_nodes: int
-    cpu_nodes: Mapping[
-        str, str
-    ]  # Each with its reason. Those that pad, cut and guard are left out.
+    cpu_nodes: Mapping[str, str]  # With reasons; not those that pad, cut and guard.
     checked_on: str | None = None  # None unless every partition passed the self-check.
     repairs: tuple[str, ...] = ()
     tuning: Tuning | None = None

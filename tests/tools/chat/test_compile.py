@@ -9,6 +9,8 @@ from support.chat import chat_folder
 
 import qnn_ep
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"prompt": 4, "context": 32}
 CHATS = [
     [[3, 4, 5], 2],

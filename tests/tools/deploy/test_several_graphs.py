@@ -10,6 +10,8 @@ from support.checks import qualcomm_session
 
 import qnn_ep
 
+pytestmark = pytest.mark.slow
+
 NO_CPU = {"session.disable_cpu_ep_fallback": 1}
 
 

@@ -14,6 +14,8 @@ from support import Model, normal
 import qnn_ep
 from qnn_ep.tools.diagnose import report as reporting
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '</script><img src=x onerror="document.title=1">{{7*7}}<!--'
 
 

@@ -14,6 +14,8 @@ from qnn_ep.tools.quantize import quantize as quantizer
 from qnn_ep.tools.quantize.judge import Judgement
 from qnn_ep.tools.quantize.search import Candidate, RecipeSearch
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<b>&stem"
 
 

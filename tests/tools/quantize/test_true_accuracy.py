@@ -16,6 +16,8 @@ from qnn_ep.tools.quantize.criterion import Criterion
 from qnn_ep.tools.quantize.roles import assign_roles
 from qnn_ep.tools.quantize.views import agreements, tallied, views_of
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 512  # From here, reading the weights makes float the slower form.
 
 

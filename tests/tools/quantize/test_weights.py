@@ -10,6 +10,8 @@ from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.tools.quantize import quantize as quantizer
 from qnn_ep.tools.quantize.network import Network
 
+pytestmark = pytest.mark.slow
+
 
 def feeds(m, offset=0):
     return [{"x0": offset + normal(*m.feed["x0"].shape, seed=n)} for n in range(1, 7)]
