@@ -1,4 +1,4 @@
-"""Run ONNX's operator cases with CPU fallback disabled, and print the table of docs/accuracy.md.
+"""Run ONNX's operator cases with CPU fallback disabled, and print a table of docs/measurements.md.
 
 Exits 1 if a case of qnn_ep's has a worse outcome than in operators.csv, or is new and at fault.
 """

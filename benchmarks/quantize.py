@@ -1,4 +1,4 @@
-"""Quantize models, judge each on an unseen input, and print the table of docs/quantization.md.
+"""Quantize models, judge each on an unseen input, and print a table of docs/measurements.md.
 
 FOLDER holds NAME.onnx, NAME.inputs.npz to judge on, and NAME.calibration/ with the samples. Without
 that folder, as in the zoo, the samples are the input with its elements shuffled. Needs Linux.

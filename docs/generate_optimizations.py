@@ -1,4 +1,4 @@
-"""Writes the table of optimizations into performance.md."""
+"""Writes the table of optimizations into optimizations.md."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qnn_ep.compiler.pipeline import OPTIMIZATIONS
 
-PAGE = Path(__file__).with_name("performance.md")
+PAGE = Path(__file__).with_name("optimizations.md")
 MARKED = re.compile(r"(?<=<!-- optimizations -->\n).*(?=<!-- end of optimizations -->)", re.DOTALL)
 
 
