@@ -29,6 +29,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+@pytest.fixture(autouse=True)
+def no_spot_checks(monkeypatch):
+    """They depend on the clock, and would hide what the guard itself misses."""
+    monkeypatch.setattr("qnn_ep.provider.check.margins._SHARE_OF_SPOT_CHECKS", 1e-9)
+
+
 @pytest.fixture(scope="session")
 def cpu_backend():
     """The QNN CPU backend's library, downloaded on first use."""

@@ -86,7 +86,8 @@ def test_an_ordinary_convolution_is_one_op(op, weights, group, native):
     model = single(
         op, normal(1, 4, 8, 8), normal(*weights), group=group, strides=[2, 2], pads=[1] * 4
     )
-    assert [name for name in qnn_ops(check(model)) if name not in ("Transpose", "Cast")] == [native]
+    ops = qnn_ops(check(model, rewrites="-narrow_transposes"))  # It reshapes the graph's edges.
+    assert [name for name in ops if name not in ("Transpose", "Cast")] == [native]
 
 
 def test_four_spatial_axes_are_declined():

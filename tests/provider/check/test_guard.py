@@ -15,12 +15,6 @@ from qnn_ep.provider.check import margins
 from qnn_ep.provider.check.trust import Flag
 
 
-@pytest.fixture(autouse=True)
-def no_spot_checks(monkeypatch):
-    """They depend on the clock, and would hide what the guard itself misses."""
-    monkeypatch.setattr(margins, "_SHARE_OF_SPOT_CHECKS", 1e-9)
-
-
 def state(session):
     return provider_of(session).state()
 

@@ -92,7 +92,7 @@ def test_only_the_new_rows_are_written(name):
             np.testing.assert_allclose(got, want, atol=0.01)
             np.testing.assert_array_equal(got == UNTOUCHED, want == UNTOUCHED)
     runs = (partial(session.run_with_iobinding, ours.prepared(feed(n))) for n in range(7, 11))
-    assert sum(not python_calls_during(run) for run in runs) >= 3  # One may be a spot check.
+    assert not any(python_calls_during(run) for run in runs)
     (node,) = provider_of(session).nodes
     outputs = [y for each in node.variants[:2] for y in each.outputs.values()]
     assert all(np.prod(y.shape) < ROWS * WIDTH for y in outputs)

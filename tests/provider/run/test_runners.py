@@ -21,12 +21,6 @@ import qnn_ep
 from qnn_ep.api import provider_of
 
 
-@pytest.fixture(autouse=True)
-def no_spot_checks(monkeypatch):
-    """They depend on the clock."""
-    monkeypatch.setattr("qnn_ep.provider.check.margins._SHARE_OF_SPOT_CHECKS", 1e-9)
-
-
 def layers(rows="rows"):
     m = Model()
     x = m.input(normal(4, 64), "x", [rows, 64])
