@@ -1,6 +1,9 @@
 """The table of chips says what the backend says."""
 
+import pytest
 from support import python
+
+pytestmark = pytest.mark.slow
 
 
 def test_half_precision_is_where_the_backend_takes_floats():

@@ -12,6 +12,8 @@ from support import Model, command, normal, python
 import qnn_ep
 from qnn_ep.backend.discovery import find_backend, find_system_library
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parents[1]
 EIGHT_GEN_3, X_ELITE = "57 75 8", "60 73 8"
 PRELUDE = """

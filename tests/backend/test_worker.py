@@ -21,6 +21,8 @@ from qnn_ep.backend import worker
 from qnn_ep.backend.discovery import find_backend
 from qnn_ep.saver.replay import replay
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parents[1]
 APART = {"cpu_nodes": "Neg", "allow_cpu": True, "keep_small_partitions": True}
 

@@ -14,6 +14,8 @@ from qnn_ep._util import resources
 from qnn_ep.saver.reader import read_trace
 from qnn_ep.saver.replay import replay
 
+pytestmark = pytest.mark.slow
+
 CLIENT = """
 import os, sys
 from support import qualcomm_session

@@ -10,6 +10,8 @@ from support.dumps import VARIABLE
 
 from qnn_ep.saver.replay import replay
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 import pytest
 from support import check, normal, single

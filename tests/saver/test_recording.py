@@ -18,6 +18,8 @@ import qnn_ep
 from qnn_ep.saver.reader import read_trace
 from qnn_ep.saver.replay import replay
 
+pytestmark = pytest.mark.slow
+
 FILES = {"Makefile", "params.bin", "qnn_replay.h", "saver_output.c", "trace.jsonl"}
 RUN = """
     import qnn_ep

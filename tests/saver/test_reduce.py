@@ -17,6 +17,8 @@ from qnn_ep.saver.replay import replay
 from qnn_ep.saver.trace import Param
 from qnn_ep.saver.trial import Bench
 
+pytestmark = pytest.mark.slow
+
 UINT32, BOOL = 0x0132, 0x0508
 WEIGHT = normal(576, seed=7)
 

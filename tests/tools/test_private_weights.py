@@ -13,6 +13,8 @@ from support import Model, normal, python
 
 import qnn_ep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):

@@ -5,6 +5,8 @@ import pytest
 from support import normal
 from support.optimizations import FLOAT, KINDS, U16, Net, check_optimization
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("kind", [FLOAT, U16])
 def test_each_half_of_a_gated_product_gets_its_own(kind):

@@ -2,6 +2,8 @@ import pytest
 from support import normal
 from support.optimizations import FLOAT, KINDS, U8, U16, Net, check_optimization
 
+pytestmark = pytest.mark.slow
+
 
 def normalized_layers(kind, rows, width):
     m = Net(kind)

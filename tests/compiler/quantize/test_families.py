@@ -8,6 +8,8 @@ from support.qdq import TYPES, Quantized, check_steps
 from support.qdq_cases import CASES
 from support.qdq_graphs import Network
 
+pytestmark = pytest.mark.slow
+
 # These have no quantized form on HTP.
 IN_FLOAT = {"cumulative_sum", "log_softmax", "reduce_l2"}
 IN_FLOAT_WHEN_WIDE = {"lrn"}

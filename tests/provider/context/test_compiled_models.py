@@ -19,6 +19,8 @@ from support import (
 
 import qnn_ep
 
+pytestmark = pytest.mark.slow
+
 
 def encoder():
     """With int64 and bool at both edges, and an input that the NPU has no use for."""

@@ -14,6 +14,8 @@ from qnn_ep.ir.sqnr import sqnr
 from qnn_ep.tools.chat import cache_encoding, quantize
 from qnn_ep.tools.chat.gptq import Gptq
 
+pytestmark = pytest.mark.slow
+
 
 def quantized(folder, **keywords):
     text, out = folder.with_name("text.txt"), folder.with_name("out")

@@ -6,6 +6,8 @@ from support import Model, assert_outputs, normal, open_session, python, referen
 
 import qnn_ep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def layer(tmp_path):

@@ -12,6 +12,8 @@ from qnn_ep.compiler.partition import grouping
 from qnn_ep.ir.source.cpu import cpu_session
 from qnn_ep.ir.sqnr import sqnr
 
+pytestmark = pytest.mark.slow
+
 
 def names(layers):
     return [layer.name for layer in layers]
