@@ -62,8 +62,8 @@ def causal_then_centred(m, x, k):
 
 @fault_of(FAULTS, "reshaped_slopes", "f2")
 def sloped_rows(m, x, k):
-    y = m.Conv(x(1, 32, 2, 9), k(8, 32, 1, 1))
-    m.PRelu(m.Reshape(y, [1, 8, 1, 2, 9]), k(1, 8, 1, 2, 1))
+    y = m.Conv(x(1, 32, 2, 32), k(8, 32, 1, 1))
+    m.PRelu(m.Reshape(y, [1, 8, 1, 2, 32]), k(1, 8, 1, 2, 1))
 
 
 @fault_of(FAULTS, "stacked_images")
@@ -105,7 +105,7 @@ def test_a_slice_that_is_tiled_before_a_convolution(kind, axis, before_conv):
 
 @fault_of(FAULTS, "transposed_columns", "f2")
 def columns_after_a_convolution(m, x, c):
-    m.Gather(m.Conv(x(1, 4, 2, 6), c(96, 4, 1, 1)), m.input([0, 1, 2, 3, 4, 4]), axis=3)
+    m.Gather(m.Conv(x(1, 4, 2, 32), c(96, 4, 1, 1)), m.input([0, 1, 2, 3, 4, 4]), axis=3)
 
 
 @fault_of(FAULTS, "transposed_columns", "f2")

@@ -23,10 +23,10 @@ def sqnr(expected, actual):
     return 10 * np.log10(np.sum(expected**2) / np.sum((expected - actual) ** 2))
 
 
-def cnn(shape=None):
+def cnn(shape=None, layers=3):
     m = Model(opset=13)
     x = m.input(normal(1, 256, 8, 8), shape=shape)
-    for layer in range(3):
+    for layer in range(layers):
         weights, name = normal(256, 256, 3, 3, seed=layer, scale=0.03), None if layer else HOSTILE
         x = m.Relu(m.Conv(x, weights, normal(256, scale=0.1), pads=[1] * 4, name=name))
     return m
@@ -161,7 +161,7 @@ def test_a_mask_that_no_sample_uses_still_masks(tmp_path):
 
 
 def test_an_input_that_is_zero_in_every_sample_keeps_its_effect(tmp_path):
-    m = cnn()
+    m = cnn(layers=6)  # Enough for quantizing to pay, although the sum stays in float.
     m.Add(m.proto().graph.output[0].name, m.Neg(m.input(normal(1, 256, 8, 8, scale=0.3))))
     feeds = [{**feed, "x1": 0 * feed["x1"]} for feed in samples(m)]
     assert qnn_ep.quantize(m.save(tmp_path / "m.onnx"), feeds, tmp_path / "q.onnx").ok
