@@ -28,11 +28,13 @@ def rms_norm_epsilon(b: Editor, node: Node) -> Tensor:
 
 @rule(
     Op.RmsNorm, when=on_htp,
-    fault="RmsNorm on a last axis of up to 32 is wrong for many shapes of more than two axes.",
+    fault="RmsNorm on a last axis of up to 32 is wrong for many shapes of more than two axes. On "
+    "a longer one, it is wrong if the third axis from the end has 9 to 12 elements.",
 )  # fmt: skip
 def rms_norm_of_heads(b: Editor, node: Node) -> Outputs:
     (x, *parameters), y = node.inputs, node.output
-    if x.shape[-1] > TILE_DEPTH or x.size == x.width * x.shape[-1]:
+    is_narrow = x.shape[-1] <= TILE_DEPTH and x.size > x.width * x.shape[-1]
+    if not (is_narrow or 9 <= x.height <= 12):
         return None
     rows = b.reshape(x, (-1, x.shape[-1]))
     return b.reshape(b.remake(node, [rows, *parameters], y.like(rows.shape), axes=[1]), y.shape)

@@ -10,8 +10,9 @@ from qnn_ep.backend.worker import stop_idle_workers
 CHECKED = {"verify": "first", "worker_process": True}
 
 FAULTS = [
-    Fault(
-        "rms_norm_of_heads", single("RMSNormalization", normal(1, 9, 2, 32), normal(32), opset=23)
+    *(
+        Fault("rms_norm_of_heads", single("RMSNormalization", x, normal(x.shape[-1]), opset=23))
+        for x in (normal(1, 9, 2, 32), normal(9, 16, 64), normal(1, 12, 8, 128))
     ),
     Fault("log_softmax_underflow", single("LogSoftmax", normal(4, 18, scale=100))),
     Fault("log_softmax_of_one", single("LogSoftmax", normal(4, 1, scale=8))),
