@@ -22,6 +22,7 @@ from qnn_ep.ir.chips import TILE_DEPTH, TILE_HEIGHT
 from qnn_ep.ir.encodings import Grid
 from qnn_ep.ir.graph import Graph, Node
 from qnn_ep.ir.ops import Layout
+from qnn_ep.ir.tensor import Shape
 
 _ON_ROWS = (Op.L2Norm, Op.LayerNorm, Op.RmsNorm)
 
@@ -142,14 +143,22 @@ def hard_swish_of_one_filter(b: Editor, node: Node) -> Outputs:
     "operand on the way to it is broadcast over the batch, as position embeddings are.",
 )  # fmt: skip
 def broadcast_before_norm(b: Editor, node: Node) -> Outputs:
-    """That operand is repeated instead."""
+    """That operand is repeated instead, or the op gets the batch as one of images."""
     y = node.output
     if y.width % 4 or y not in b.analysis(_leading_to_a_norm):
         return None
-    inputs = tuple(
-        _repeated(b, x, y.height) if (x.height, x.width) == (1, y.width) else x for x in node.inputs
-    )
-    return None if inputs == node.inputs else b.reemit(node, inputs)
+    shared = [x for x in node.inputs if (x.height, x.width) == (1, y.width)]
+    if not shared:
+        return None
+    # A Tile at run time can cost a small encoder a sixth more cycles.
+    if y.rank == 3 and y.is_float and not all(x.is_constant for x in shared):
+        images = [b.reshape(x, _as_images(x)) if x.rank == 3 else x for x in node.inputs]
+        return b.reshape(b.remake(node, images, y.like(_as_images(y))), y.shape)
+    return b.reemit(node, [_repeated(b, x, y.height) if x in shared else x for x in node.inputs])
+
+
+def _as_images(x: Tensor) -> Shape:
+    return x.shape[0], 1, *x.shape[1:]
 
 
 def _leading_to_a_norm(graph: Graph) -> set[Tensor]:

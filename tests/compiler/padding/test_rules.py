@@ -117,6 +117,7 @@ ON_ROWS = {
     ),
     "last rows": lambda m, x: m.Slice(x, [-3], [2**62], [1]),
     "all but the ends": lambda m, x: m.Slice(x, [1, 2], [-1, 6], [1, 2]),
+    "all but the last row": lambda m, x: m.Slice(m.Tanh(x), [0], [-1], [1]),
     "every other row": lambda m, x: m.Slice(x, [0], [2**62], [1], [2]),
     "reversed": lambda m, x: m.Slice(x, [-1], [-(2**62)], [1], [-1]),
     "rows of a table": lambda m, x: m.Add(x, m.Slice(normal(40, 8), [0], m.size(x, 1))),
@@ -227,6 +228,14 @@ def test_a_bound_that_was_out_of_reach_takes_effect():
     m = Changing()
     m.ReduceSum(m.Slice(m.Relu(m.floats(2, "n", 8)), [-20], [2**62], [1]), [1])
     run_sizes(m, [{"n": n} for n in (5, 7, 20, 21, 30, 6)])
+
+
+def test_rows_that_are_cut_off_the_end_reach_no_result():
+    m = Changing()
+    logs = m.Log(m.given(lambda n, **_: np.arange(n, dtype="f4")[None, ::-1, None], 1, "n", 1))
+    finite = m.Slice(logs, [0], [-1], [1])
+    m.MatMul(m.Transpose(finite, perm=[0, 2, 1]), finite)
+    check_padded(m, [{"n": n} for n in (5, 7, 20, 30, 6)])
 
 
 # A prompt, single steps, and then several tokens at once.

@@ -76,6 +76,11 @@ def embedded_batch(m, x, k):
     m.LayerNormalization(m.Add(x(2, 16, 64), k(1, 16, 64)), k(64), k(64))
 
 
+@fault_of(FAULTS, "broadcast_before_norm")
+def embedded_batch_with_given_positions(m, x, k):
+    m.LayerNormalization(m.Add(x(2, 48, 384), x(1, 48, 384)), k(384), k(384))
+
+
 @each_fault(FAULTS)
 def test_the_workaround_is_needed_and_works(fault, tmp_path):
     fault.assert_needed(tmp_path)

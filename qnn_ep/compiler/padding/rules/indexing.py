@@ -141,6 +141,7 @@ def slice_(p: Padder, node: SourceNode) -> None:
     axes = [a % len(x.layouts) for a in listed(p, node, "axes", 3) or range(len(pairs))]
     steps = listed(p, node, "steps", 4) or [1] * len(pairs)
     sizes, kept = p.symbols.histories(node.outputs[0]), []
+    left: dict[int, Layout] = {}  # Of the axes that the kept Slice cuts.
     for place, (axis, step, (starts, ends)) in enumerate(zip(axes, steps, pairs, strict=True)):
         layout = x.layouts[axis]
         first, last = (host.Gather(host.cast(p.on_host(n), INT64), [place]) for n in bounds)
@@ -150,6 +151,7 @@ def slice_(p: Padder, node: SourceNode) -> None:
             if not all(p.source.values[name].is_constant for name in bounds):
                 host.require_same(chosen, host.constant(list(picks)))
             kept.append((starts[0], ends[0], axis, step))
+            left[axis] = sizes[axis][-1]
         elif step == 1 and sizes[axis] == p.symbols.history_of(layout):
             host.require(host.Equal(host.Shape(chosen), host.size(layout)))
         else:
@@ -157,11 +159,18 @@ def slice_(p: Padder, node: SourceNode) -> None:
             if new is None and step > 0:  # Every so many, with a fixed number left out at the ends.
                 new = Scaled(layout, plus=_offset(p, layout, sizes[axis], step), over=step)
             new = p.layout_for(sizes[axis]) if new is None else new
-            x = p.gathered(x, axis, p.feed_indices(chosen, (new,)))
-    layouts = x.layouts
-    for _, _, axis, _ in kept:
-        layouts = replaced(layouts, axis, sizes[axis][-1])
+            end = starts[0] + p.bucket.capacity(new)
+            stays = p.source.values[bounds[0]].is_constant and starts[0] >= 0 and step == 1
+            are_packed = p.bucket.is_packed(layout) and p.bucket.is_packed(new)
+            if stays and are_packed and end <= p.bucket.capacity(layout):
+                # The same places serve every size. What is cut off at the end becomes padding.
+                host.require(host.Equal(host.Shape(chosen), host.size(new)))
+                kept.append((starts[0], end, axis, step))
+                left[axis], x = new, x._replace(has_copies=False)
+            else:
+                x = p.gathered(x, axis, p.feed_indices(chosen, (new,)))
     if kept:
+        layouts = tuple(left.get(axis, layout) for axis, layout in enumerate(x.layouts))
         p.keep(node, [x, *(p.constant(np.array(row)) for row in zip(*kept, strict=True))], layouts)
     else:
         p.results[node.outputs[0]] = x

@@ -71,14 +71,14 @@ def instance_norm(p: Padder, node: SourceNode) -> None:
     centred = p.filled(p.emit("Sub", [x, mean], layouts), axes)
     count, dtype = merged(layouts[2:]), p.dtype(x.name)
     by_channel = (layouts[1], *[1] * len(axes))
-    factor = p.feed(p.host.Sqrt(_padded_over_true(p, count)), (), dtype)
+    root = p.host.Sqrt(_padded_over_true(p, count))
+    factor = p.feed(root, (), dtype)
     _, gain, shift = map(p.operand, node.inputs)
     no_shift = p.constant(np.zeros(p.bucket.shape(shift.layouts), dtype))
     y = p.keep(node, [p.emit("Mul", [centred, factor], layouts), gain, no_shift], layouts)
     shift = p.emit("Reshape", [shift, p.capacities(by_channel)], by_channel)
-    p.results[node.outputs[0]] = p.emit(
-        "Add", [p.emit("Div", [y, factor], layouts), shift], layouts
-    )
+    y = p.emit("Mul", [y, p.feed(p.host.Div(np.array(1, FLOAT64), root), (), dtype)], layouts)
+    p.results[node.outputs[0]] = p.emit("Add", [y, shift], layouts)
 
 
 @pads("ArgMax ArgMin")
