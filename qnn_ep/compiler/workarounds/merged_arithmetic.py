@@ -143,7 +143,7 @@ def hard_swish_of_one_filter(b: Editor, node: Node) -> Outputs:
     "operand on the way to it is broadcast over the batch, as position embeddings are.",
 )  # fmt: skip
 def broadcast_before_norm(b: Editor, node: Node) -> Outputs:
-    """That operand is repeated instead, or the op gets the batch as one of images."""
+    """That operand is repeated instead, or the op runs on [batch, 1, rows, width]."""
     y = node.output
     if y.width % 4 or y not in b.analysis(_leading_to_a_norm):
         return None

@@ -141,7 +141,7 @@ def slice_(p: Padder, node: SourceNode) -> None:
     axes = [a % len(x.layouts) for a in listed(p, node, "axes", 3) or range(len(pairs))]
     steps = listed(p, node, "steps", 4) or [1] * len(pairs)
     sizes, kept = p.symbols.histories(node.outputs[0]), []
-    left: dict[int, Layout] = {}  # Of the axes that the kept Slice cuts.
+    left: dict[int, Layout] = {}  # What the kept Slice leaves of each axis that it cuts.
     for place, (axis, step, (starts, ends)) in enumerate(zip(axes, steps, pairs, strict=True)):
         layout = x.layouts[axis]
         first, last = (host.Gather(host.cast(p.on_host(n), INT64), [place]) for n in bounds)
